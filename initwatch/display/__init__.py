@@ -1,0 +1,1 @@
+"""Terminal text, Plotly figures and HTML, each defined once."""

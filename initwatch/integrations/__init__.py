@@ -1,0 +1,1 @@
+"""Callbacks for training frameworks: thin fronts on the watcher."""

@@ -1,0 +1,105 @@
+"""What was measured in one step. Free of torch, so that TensorBoard and the command line can read it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+from initwatch.dataflow import Dataflow
+
+
+@dataclass(frozen=True, slots=True)
+class LayerStats:
+    """One layer in one step, pooled over its calls. None where a figure does not apply or was not measured."""
+
+    activation_mean: float | None = None
+    activation_std: float | None = None
+    signal_std: float | None = None
+    """The spread across samples: the part of the output that depends on the input."""
+    grad_norm: float | None = None
+    """Of the gradient at the layer's output."""
+    grad_norm_ratio: float | None = None
+    """`grad_norm` over the last layer's."""
+    weight_grad_norm: float | None = None
+    """Unscaled, before clipping."""
+    update_ratio: float | None = None
+    """The norm of the weight's change in this step over the weight's norm."""
+    dead_fraction: float | None = None
+    saturated_fraction: float | None = None
+    kind: str = ""
+    """The module's class name."""
+
+
+FIGURES = tuple(f.name for f in fields(LayerStats) if f.name != "kind")
+SECONDARY_FIGURES = ("signal_std", "update_ratio", "dead_fraction", "saturated_fraction")
+"""Measured in detailed steps only."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a step's first non-finite value came from."""
+
+    place: Literal["input", "batch", "parameter", "forward", "backward", "loss", "update", "unknown"]
+    layer: str | None = None
+    operation: str | None = None
+    """The operation's name, or the tensor's for an input or a parameter."""
+    largest_operand: float | None = None
+    """The largest finite magnitude that went into the operation: it tells an overflow from a domain error."""
+    overflow: bool = False
+    batch_is_finite: bool = False
+    """The whole batch, targets included, was seen and was finite."""
+    rank: int | None = None
+
+
+@dataclass(frozen=True)
+class OptimizerFacts:
+    """How the optimizers relate to the model."""
+
+    adaptive: bool
+    """Steps are normalised by the gradient's size, as Adam's are."""
+    learning_rate: float | None
+    holds_any: bool = True
+    not_held: tuple[str, ...] = ()
+    """Layers that get a gradient and that no optimizer updates."""
+    idle_strangers: int = 0
+    """Parameters that an optimizer holds, that are not the model's and that get no gradient."""
+    eps_underflows: bool = False
+    has_state: bool = False
+    """It had stepped before we first saw it."""
+    gradients_piled: bool = False
+    rounded_away: float | None = None
+    """The share of 16-bit weights that had a gradient and that the step left as they were."""
+
+
+@dataclass(frozen=True)
+class Logits:
+    """The input of a softmax cross-entropy."""
+
+    classes: int
+    loss: float
+    """The cross-entropy of a sample of rows, against the targets that their gradient shows."""
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """Everything known about one recorded step. `layers` is in execution order."""
+
+    step: int
+    layers: Mapping[str, LayerStats] = field(default_factory=dict)
+    detailed: bool = True
+    """Whether the secondary figures were measured."""
+    replayed: bool = False
+    """The figures come from an eager replay of a compiled step, whose dropout masks differ."""
+    loss: float | None = None
+    grad_norm: float | None = None
+    """Of all the watched layers' weight gradients together."""
+    logits: Logits | None = None
+    optimizer: OptimizerFacts | None = None
+    without_gradient: tuple[str, ...] = ()
+    """Layers that ran and whose trainable weights got no gradient at all."""
+    origin: Origin | None = None
+    skipped_steps: int = 0
+    """Steps in a row that a gradient scaler has thrown away."""
+    dataflow: Dataflow | None = None
+    """Traced in the first step, and again while an alarm about the start is active."""

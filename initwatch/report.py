@@ -1,0 +1,51 @@
+"""The answer that users hold: a step's layers, and what is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from initwatch.findings import Finding, plain
+from initwatch.records import LayerStats
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`findings` has the root cause first; `layers` is in execution order."""
+
+    layers: Mapping[str, LayerStats] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    step: int | None = None
+    replayed: bool = False
+    """The figures come from an eager replay of a compiled step, whose dropout masks differ."""
+    detail_step: int | None = None
+    """Set when the secondary figures are those of an earlier step than `step`."""
+    notes: tuple[str, ...] = ()
+    """What could not be measured, and why."""
+
+    @property
+    def ok(self) -> bool:
+        """There is data and no active alarm."""
+        return bool(self.layers) and not any(f.is_alarm and f.is_active for f in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "ok": self.ok,
+            "step": self.step,
+            "replayed": self.replayed,
+            "detail_step": self.detail_step,
+            "notes": list(self.notes),
+            "findings": [finding.to_dict() for finding in self.findings],
+            "layers": {name: plain(asdict(stats)) for name, stats in self.layers.items()},
+        }
+
+    def __repr__(self) -> str:
+        from initwatch.display.terminal import report_text
+
+        return report_text(self)
+
+    def _repr_html_(self) -> str:
+        from initwatch.display.notebook import report_html
+
+        return report_html(self)

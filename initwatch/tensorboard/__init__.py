@@ -1,0 +1,1 @@
+"""The event files: their writer, their reader, and the tab that shows them."""
