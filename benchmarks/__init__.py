@@ -1,0 +1,1 @@
+"""Benchmarks of initwatch: `python -m benchmarks.accuracy`, `benchmarks.stock` and `benchmarks.speed`."""
