@@ -1,0 +1,1 @@
+"""What initwatch costs in time, memory and disk: each target beside its measured figure."""

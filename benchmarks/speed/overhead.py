@@ -1,0 +1,111 @@
+"""Time added to training steps."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+
+from benchmarks.speed import monitors
+from benchmarks.speed.lockstep import Timing, lockstep
+from benchmarks.speed.monitors import Monitor, is_recorded
+from benchmarks.speed.results import Extra, Options, Result, at_most
+from benchmarks.speed.workloads import WORKLOADS, Workload
+
+SETTLING_STEPS = 40
+ROUND_STEPS = 5
+DEFAULT_STEPS, ALLOWED_SHARE, ALLOWED_ONCE = 400, 0.01, 0.25
+LONG_RUN = 20_000
+
+SILENT_PEER = "torch-module-monitor, writing nothing"
+PEERS = {
+    SILENT_PEER: monitors.module_monitor,
+    "torch-module-monitor, TensorBoard": partial(monitors.module_monitor, writes=True),
+    "monitorch, TensorBoard": monitors.monitorch,
+}
+
+
+def race(
+    workload: Workload,
+    rows: Mapping[str, Monitor],
+    rounds: list[int],
+    device: str,
+    may_fail: Collection[str] = (),
+    compiled: bool = False,
+) -> dict[str, Timing]:
+    """Train under each monitor, and under none as the row "unwatched", taking turns."""
+    jobs = {
+        name: partial(monitors.train, workload, monitor, rounds, device=device, compiled=compiled)
+        for name, monitor in {"unwatched": monitors.unwatched, **rows}.items()
+    }
+    return lockstep(jobs, device, may_fail=may_fail)
+
+
+def steady_extras(
+    workload: Workload, rows: Mapping[str, Monitor], rounds: int, device: str, may_fail: Collection[str] = ()
+) -> dict[str, Extra | str]:
+    """Each row's extra time per step once it has settled, or the error that stopped it."""
+    timings = race(workload, rows, [SETTLING_STEPS] + [ROUND_STEPS] * rounds, device, may_fail)
+    plain = timings.pop("unwatched").laps[2:-1]
+    return {
+        name: timing.error or Extra.between(timing.laps[2:-1], plain, ROUND_STEPS) for name, timing in timings.items()
+    }
+
+
+def against_default_budget(what: str, timings: Mapping[str, Timing]) -> Result:
+    plain = sum(timings["unwatched"].laps)
+    extra = sum(timings["watched"].laps) - plain
+    return at_most(
+        what, extra, ALLOWED_SHARE * plain + ALLOWED_ONCE, "{:.2f} s", f"{extra / plain:+.1%} on {plain:.1f} s"
+    )
+
+
+def peers(options: Options) -> Iterator[Result]:
+    """extra time per recorded step, ± its standard error"""
+    rows = {"floor": monitors.floor, **PEERS, "initwatch, every=1": monitors.watched_every_step}
+    for model in options.models("mlp", "resnet", "llama"):
+        extras = steady_extras(WORKLOADS[model], rows, 30 if model == "mlp" else 10, options.device, may_fail=PEERS)
+        for name, extra in extras.items():
+            figure = str(extra) if isinstance(extra, Extra) else f"fails: {extra.strip().splitlines()[-1][:100]}"
+            yield Result(f"{model}: {name}", figure)
+        ours = extras["initwatch, every=1"].seconds
+        for name in PEERS:
+            if isinstance(theirs := extras[name], Extra):
+                # On the MLP, half of the silent peer's time is about the floor.
+                limit = 1.0 if (model, name) == ("mlp", SILENT_PEER) else 0.5
+                ratio = ours / theirs.seconds if theirs.seconds > 0 else float("inf")
+                yield at_most(f"{model}: initwatch / {name}", ratio, limit, "{:.2f}")
+
+
+def default(options: Options) -> Iterator[Result]:
+    """extra time of 400 steps at default settings, attaching and closing included; 1% + 0.25 s is allowed"""
+    for model in options.models("mlp", "llama"):
+        rounds = [ROUND_STEPS] * (DEFAULT_STEPS // ROUND_STEPS)
+        timings = race(WORKLOADS[model], {"watched": monitors.watched}, rounds, options.device)
+        watched, plain = timings["watched"].laps, timings["unwatched"].laps
+        settled = 1 + SETTLING_STEPS // ROUND_STEPS
+        first = sum(watched[1:settled]) - sum(plain[1:settled])
+        parts = f"{watched[0]:.3f} s, {first:+.3f} s, {watched[-1]:.3f} s"
+        yield Result(f"{model}: attaching, first {SETTLING_STEPS} steps, closing", parts)
+        yield Result(f"{model}: later steps", str(Extra.between(watched[settled:-1], plain[settled:-1], ROUND_STEPS)))
+        yield against_default_budget(f"{model}: in all", timings)
+
+
+def compiled(options: Options) -> Iterator[Result]:
+    """extra time under torch.compile at default settings"""
+    steps = LONG_RUN if options.full else 1000
+    for model in options.models("mlp"):
+        # Fills the compiler's cache on disk, which would otherwise favour whichever twin comes second.
+        race(WORKLOADS[model], {}, [1], options.device, compiled=True)
+        timings = race(WORKLOADS[model], {"watched": monitors.watched}, [1] * steps, options.device, compiled=True)
+        watched, plain = timings["watched"].laps, timings["unwatched"].laps
+        total, extra = sum(plain), sum(watched) - sum(plain)
+        once = sum(watched[: SETTLING_STEPS + 1]) - sum(plain[: SETTLING_STEPS + 1]) + watched[-1]
+        yield Result(f"{model}: attaching, first {SETTLING_STEPS} steps and closing", f"{once:+.2f} s")
+        for kind, recorded in (("unrecorded", False), ("recorded", True)):
+            laps = [1 + step for step in range(SETTLING_STEPS, steps) if is_recorded(step) == recorded]
+            each = Extra.between([watched[lap] for lap in laps], [plain[lap] for lap in laps])
+            yield Result(f"{model}: {kind} step", str(each))
+            remaining = sum(is_recorded(step) == recorded for step in range(steps, LONG_RUN))
+            total, extra = total + remaining * each.baseline, extra + remaining * each.seconds
+        how = "run in full" if options.full else f"{steps} steps run, the rest computed from the two figures above"
+        yield at_most(f"{model}: {LONG_RUN:,} steps", extra / total, ALLOWED_SHARE, "{:+.2%}", how)
