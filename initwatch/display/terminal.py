@@ -9,13 +9,13 @@ from initwatch.display.text import (
     WIDTH,
     caveats,
     circumstances,
-    counted,
     evidence_items,
     figure_text,
     first_sentence,
     layer_list,
     printable,
     printable_lines,
+    touched_tensors,
     verdict,
 )
 from initwatch.records import LayerStats
@@ -60,10 +60,10 @@ def finding_text(finding: Finding) -> str:
     return "\n".join(lines).rstrip("\n")
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Report, *, table: bool = True) -> str:
     blocks = [_wrap(f"initwatch: {verdict(report)}")]
     blocks += [[finding_text(finding)] for finding in report.findings]
-    if report.layers:
+    if table and report.layers:
         blocks.append(_layer_table(report))
     blocks.append([line for caveat in caveats(report) for line in _wrap(f"Note: {caveat}")])
     return _joined(blocks)
@@ -72,9 +72,8 @@ def report_text(report: Report) -> str:
 def repair_text(repair: Repair) -> str:
     compared = repair.after is not repair.before
     summary = _wrap(f"initwatch: {repair.message}")
-    for label, names in (("Changed", repair.changed), ("Would change", repair.proposed)):
-        if names:
-            summary += _wrap(f"{label} {counted(len(names), 'tensor')}: {layer_list(names)}", "  ")
+    for line in touched_tensors(repair):
+        summary += _wrap(line, "  ")
     if not compared:
         return _joined([summary, [report_text(repair.before)]])
     summary += _wrap(f"Before: {verdict(repair.before)}", "  ") + _wrap(f"After:  {verdict(repair.after)}", "  ")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from initwatch.findings import Finding
+    from initwatch.repair.result import Repair
     from initwatch.report import Report
 
 TITLES = {
@@ -105,3 +106,11 @@ def caveats(report: Report) -> list[str]:
     if report.detail_step is not None:
         lines.append(f"Signal, update, dead and saturated figures are from step {report.detail_step}.")
     return lines
+
+
+def touched_tensors(repair: Repair) -> list[str]:
+    return [
+        f"{label} {counted(len(names), 'tensor')}: {layer_list(names)}"
+        for label, names in (("Changed", repair.changed), ("Would change", repair.proposed))
+        if names
+    ]

@@ -1,0 +1,5 @@
+import sys
+
+from initwatch.cli import main
+
+sys.exit(main())

@@ -1,0 +1,161 @@
+"""The HTML that the tab, the report file and the notebook share. Every outside string passes through `escape`."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Sequence
+from itertools import starmap
+
+from initwatch.display.table import marked_layers
+from initwatch.display.text import (
+    TITLES,
+    active_alarms,
+    caveats,
+    circumstances,
+    evidence_items,
+    figure_text,
+    layer_label,
+    layer_list,
+    printable,
+    printable_lines,
+    verdict,
+)
+from initwatch.findings import SEVERITIES, Advice, Finding
+from initwatch.records import FIGURES
+from initwatch.report import Report
+
+PROFILES = {
+    "activation_std": "the spread of each layer's output",
+    "grad_norm_ratio": "each layer's gradient over the last layer's",
+}
+SIGNS = {"error": "✕", "warning": "!", "ok": "✓", "empty": "?"}
+LONGEST_TITLE = 48
+
+
+def escape(text: str) -> str:
+    return html.escape("\n".join(printable_lines(text)))
+
+
+def status(findings: Sequence[Finding], has_data: bool) -> str:
+    """The worst active alarm's severity, else "ok", or "empty" when nothing was checked."""
+    severities = {finding.severity for finding in active_alarms(findings)}
+    if severities:
+        return "error" if "error" in severities else "warning"
+    return "ok" if has_data else "empty"
+
+
+def verdict_html(report: Report, lead: str = "") -> str:
+    state = status(report.findings, bool(report.layers))
+    return (
+        f'<p class="iw-verdict iw-{state}" role="status"><span class="iw-sign" aria-hidden="true">{SIGNS[state]}</span>'
+        f"<span>{escape(lead + verdict(report))}</span></p>"
+    )
+
+
+def diagnosis_html(report: Report, lead: str = "") -> str:
+    notes = "".join(f'<p class="iw-note">{escape(note)}</p>' for note in report.notes)
+    return verdict_html(report, lead) + notes + "".join(starmap(_finding_html, enumerate(report.findings)))
+
+
+def code_html(code: str) -> str:
+    return (
+        f'<div class="iw-code"><pre tabindex="0"><code>{escape(code.expandtabs(4))}</code></pre>'
+        '<button type="button" data-copy aria-live="polite">Copy</button></div>'
+    )
+
+
+def table_html(report: Report, axis: Sequence[str]) -> str:
+    """The rows carry their position on `axis`, and the cells their number, for the page to sort by."""
+    position = {name: index for index, name in enumerate(axis)}
+    marked = marked_layers(report.findings)
+    figures = [f for f in FIGURES if any(getattr(stats, f) is not None for stats in report.layers.values())]
+    head = "".join(
+        f'<th scope="col"><button type="button" data-sort="{title}">{title}</button></th>'
+        for title in ("#", "Layer", "Kind", *(TITLES[figure] for figure in figures))
+    )
+    rows = [
+        f'<tr data-position="{position[name]}"><td data-value="{position[name]}">{position[name]}</td>'
+        f"<td{' class=iw-named' * (name in marked)}>{escape(layer_label(name))}</td><td>{escape(stats.kind)}</td>"
+        f"{''.join(_cell_html(figure, getattr(stats, figure)) for figure in figures)}</tr>"
+        for name, stats in report.layers.items()
+    ]
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+
+
+def provenance(report: Report) -> str:
+    """Where the step's figures come from, when that is not the step itself."""
+    return " ".join(caveats(report)[len(report.notes) :])
+
+
+def panel_html(diagnosis: str = "", table: str | None = "", *, heat_maps: bool = True) -> str:
+    """The parts that `panel.js` fills and wires. What is passed in here shows even where scripts do not run."""
+    profiles = "".join(
+        f'<figure><figcaption><h3>{TITLES[figure]}</h3><span class="iw-muted">{meaning}</span></figcaption>'
+        f'<div data-profile="{figure}"></div></figure>'
+        for figure, meaning in PROFILES.items()
+    )
+    options = "".join(
+        f'<option value="{figure}"{" selected" * (figure == "grad_norm_ratio")}>{TITLES[figure]}</option>'
+        for figure in FIGURES
+    )
+    heat = (
+        '<figure class="iw-card"><figcaption><h3>Over time</h3>'
+        f'<select data-part="figure" aria-label="Statistic">{options}</select>'
+        '<span class="iw-muted">click a cell to go to its step</span></figcaption>'
+        '<div data-part="heat"></div></figure>'
+    )
+    layers = (
+        '<section class="iw-card"><header><h3>Layers</h3>'
+        '<input type="search" data-part="filter" placeholder="Filter by name or kind" aria-label="Filter layers">'
+        '<span class="iw-muted"><span class="iw-named"></span>named by an active finding</span></header>'
+        f'<div class="iw-table" data-part="table" tabindex="0" role="region" aria-label="Layers">{table}</div>'
+        "</section>"
+    )
+    return (
+        f'<div data-part="diagnosis">{diagnosis}</div><div data-part="measurements">'
+        '<section class="iw-card"><label class="iw-stepper" data-part="stepper" hidden>'
+        '<span>Step <b data-part="step"></b></span><input type="range" data-part="slider" aria-label="Step"></label>'
+        f'<p class="iw-muted" data-part="provenance"></p><div class="iw-profiles">{profiles}</div></section>'
+        f"{heat if heat_maps else ''}{'' if table is None else layers}</div>"
+    )
+
+
+def _finding_html(index: int, finding: Finding) -> str:
+    title, colon, rest = finding.message.partition(": ")
+    if not colon or len(title) > LONGEST_TITLE:
+        title, rest = finding.rule, finding.message
+    elif (word := rest.split(" ")[0]).isalpha() and word not in finding.layers:
+        rest = rest[0].upper() + rest[1:]
+    severity = finding.severity if finding.severity in SEVERITIES else "warning"
+    facts = {
+        "Layers": escape(layer_list(finding.layers)),
+        "Evidence": " ".join(f"<code>{escape(item)}</code>" for item in evidence_items(finding)),
+        "Leads to": "<br>".join(escape(symptom.message) for symptom in finding.consequences),
+        "Manual": escape(finding.page or ""),
+    }
+    return (
+        f'<article class="iw-card iw-finding iw-{severity if finding.is_active else "cleared"}" data-finding="{index}">'
+        f'<header><span class="iw-badge">{severity if finding.is_active else "cleared"}</span><h3>{escape(title)}</h3>'
+        f'<span class="iw-muted">rule: {escape(printable(finding.rule))}, {escape(circumstances(finding))}</span>'
+        '<button type="button" data-select aria-pressed="false">Highlight</button></header>'
+        f'<div class="iw-columns"><div><p>{escape(rest)}</p><dl>'
+        f"{''.join(f'<dt>{term}</dt><dd>{text}</dd>' for term, text in facts.items() if text)}</dl></div>"
+        f"{_advice_html(finding.advice)}</div></article>"
+    )
+
+
+def _advice_html(advice: Sequence[Advice]) -> str:
+    if not advice:
+        return ""
+    best, *others = (f"<p>{escape(item.message)}</p>{code_html(item.code) if item.code else ''}" for item in advice)
+    more = f"<details><summary>Other options ({len(others)})</summary>{''.join(others)}</details>" if others else ""
+    return f'<div class="iw-advice"><h4>What to change</h4>{best}{more}</div>'
+
+
+def _cell_html(figure: str, value: float | None) -> str:
+    if value is None:
+        return "<td></td>"
+    if not math.isfinite(value):
+        return f'<td class="iw-broken" data-value="Infinity">{value}</td>'
+    return f'<td data-value="{value:.6g}">{figure_text(figure, value)}</td>'

@@ -1,0 +1,41 @@
+"""How a `Report` and a `Repair` show in a notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from initwatch.display import markup, views
+from initwatch.display.page import embedded_panel, fragment
+from initwatch.display.text import touched_tensors
+
+if TYPE_CHECKING:
+    from initwatch.findings import Finding
+    from initwatch.repair.result import Repair
+    from initwatch.report import Report
+
+
+def report_html(report: Report) -> str:
+    return _display(markup.diagnosis_html(report), report.findings, {"": report})
+
+
+def repair_html(repair: Repair) -> str:
+    summary = f"<h3>{markup.escape(repair.message)}</h3>"
+    summary += "".join(f'<p class="iw-muted">{markup.escape(line)}</p>' for line in touched_tensors(repair))
+    if repair.after is repair.before:
+        return _display(summary + markup.diagnosis_html(repair.before), repair.before.findings, {"": repair.before})
+    summary += markup.verdict_html(repair.before, "Before: ") + markup.diagnosis_html(repair.after, "After: ")
+    if repair.code:
+        summary += (
+            f'<section class="iw-card"><h4>The same in plain PyTorch</h4>{markup.code_html(repair.code)}</section>'
+        )
+    return _display(summary, repair.after.findings, {"after": repair.after, "before": repair.before})
+
+
+def _display(diagnosis: str, findings: Sequence[Finding], reports: Mapping[str, Report]) -> str:
+    axis = list(next(iter(reports.values())).layers)
+    if not axis:
+        return fragment(diagnosis, interactive=False)
+    view = views.step_view(reports, axis)
+    panel = markup.panel_html(diagnosis, view.pop("table"), heat_maps=False)
+    return fragment(embedded_panel(panel, {"overview": views.overview(findings, axis, [0]), "steps": {0: view}}))

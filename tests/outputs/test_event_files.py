@@ -1,0 +1,231 @@
+"""What is written is what is read, by our reader and by TensorBoard's, whatever happened to the run."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from outputs.synthetic import MARKUP, names, record, vanishing, write_run
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugin_util import markdown_to_safe_html
+from tensorboard.plugins.custom_scalar import layout_pb2
+from torch.utils.tensorboard import SummaryWriter
+
+from initwatch import LayerStats, StepRecord
+from initwatch.records import FIGURES
+from initwatch.tensorboard import writer as writer_module
+from initwatch.tensorboard.reader import LogDirectory
+from initwatch.tensorboard.writer import EventWriter
+
+SAMPLES = Path(__file__).parent / "samples"
+LAYERS = names(6)
+
+figures = st.none() | st.floats() | st.sampled_from([0.0, 1e-60, 1e60, math.nan, math.inf])
+stats = st.builds(LayerStats, *[figures] * len(FIGURES), kind=st.just("Linear"))
+
+
+def read(log_dir):
+    return LogDirectory(log_dir).runs()["."]
+
+
+def stock(log_dir):
+    return EventAccumulator(str(log_dir), size_guidance={"histograms": 0}).Reload()
+
+
+@given(
+    st.lists(st.dictionaries(st.sampled_from(["", "0", "é.\ud800", MARKUP]), stats), min_size=1, max_size=4), figures
+)
+def test_any_figures_of_any_subset_of_layers_come_back_exactly(steps, loss):
+    records = [StepRecord(i, layers, i % 2 == 0, i == 1, loss, loss) for i, layers in enumerate(steps)]
+    with tempfile.TemporaryDirectory() as log_dir:
+        writer = EventWriter(log_dir, layer_names=["unused", *{name for layers in steps for name in layers}])
+        for step_record in records:
+            writer.write_step(step_record, {})
+        writer.close()
+        run = read(log_dir)
+        assert repr([run.record(step) for step in run.steps]) == repr(records)  # by repr, as NaN equals nothing
+        history = run.history("activation_std", run.steps)
+        expected = [[layers.get(name, LayerStats()).activation_std for layers in steps] for name in run.layers]
+        assert repr(np.where(history.measured, history.values, None).tolist()) == repr(expected)
+
+
+def test_the_sample_of_format_1_still_reads():
+    report = read(SAMPLES / "format-1").report()
+    assert report.to_dict() == json.loads((SAMPLES / "format-1.json").read_text())
+
+
+def test_a_newer_format_is_explained_and_never_shown_as_healthy(monkeypatch):
+    write_run("run", LAYERS, range(3))
+    monkeypatch.setattr(writer_module, "VERSION", 2)
+    write_run("run", LAYERS, range(3))
+    report = read("run").report()
+    assert not report.ok
+    assert "Upgrade initwatch" in report.notes[0]
+
+
+def test_a_file_cut_anywhere_gives_what_was_written_and_the_rest_when_it_comes():
+    write_run("whole", LAYERS, range(5), fade=1e-8)
+    [source] = Path("whole").iterdir()
+    data, growing, counts = source.read_bytes(), LogDirectory("cut"), []
+    Path("cut").mkdir()
+    for size in [*range(0, len(data), 97), len(data)]:
+        Path("cut", source.name).write_bytes(data[:size])
+        run = growing.runs().get(".")
+        counts.append(len(run.steps) if run else 0)
+        assert not run or (not run.notes and run.steps == read("cut").steps)
+    assert counts == sorted(counts) and set(counts) == set(range(6))
+    assert run.report() == read("whole").report()
+
+
+def test_a_restart_replaces_the_steps_that_it_repeats():
+    early, late = vanishing(LAYERS), vanishing(LAYERS, rule="exploding", step=8)
+    write_run("run", LAYERS, range(10), fade=1e-8, findings=[early, late])
+    write_run("run", LAYERS, range(5, 8))
+    run = read("run")
+    assert run.steps == list(range(8))
+    assert run.record(4) == record(4, LAYERS, 1e-8) and run.record(5) == record(5, LAYERS)
+    assert run.findings == [replace(early, cleared_step=5)]
+    assert [point.step for point in stock("run").Scalars("initwatch/alarms")] == list(range(8))
+
+
+@pytest.mark.parametrize("step", [0, 5], ids=["restored from the checkpoint", "found again"])
+def test_a_finding_that_outlives_a_restart_is_listed_once(step):
+    write_run("run", LAYERS, range(5), fade=1e-8)
+    write_run("run", LAYERS, range(5, 8), findings=[vanishing(LAYERS, step=step)])
+    assert read("run").findings == [vanishing(LAYERS, step=step)]
+
+
+def test_a_restart_that_recorded_nothing_erases_nothing():
+    write_run("run", LAYERS, range(3), fade=1e-8)
+    EventWriter("run", layer_names=LAYERS).close()
+    assert read("run").steps == [0, 1, 2] and read("run").findings
+
+
+def test_runs_are_found_among_other_files():
+    write_run("logs/a b/é [1]", LAYERS, range(2))
+    write_run("elsewhere", LAYERS, range(2))
+    Path("logs/linked").symlink_to(Path("elsewhere").resolve())
+    Path("logs/loop").symlink_to(Path("logs").resolve())
+    Path("logs/events.out.tfevents.broken").symlink_to("nowhere")
+    Path("logs/events.out.tfevents.noise").write_bytes(bytes(range(256)))
+    Path("logs/events.out.tfevents.directory").mkdir()
+    with SummaryWriter("logs/other") as other:
+        other.add_text("initwatch.data/header", "not ours")
+    assert list(LogDirectory("logs").runs()) == ["a b/é [1]", "linked"]
+
+
+def test_an_expert_that_runs_late_takes_its_place_among_the_layers():
+    writer = EventWriter("run", layer_names=["head", "expert.1", "expert.0", "gate"])
+    writer.write_step(record(0, ["gate", "expert.0", "head"]), {})
+    writer.write_step(record(1, ["gate", "expert.0", "expert.1", "head"]), {})
+    assert read("run").layers == ["gate", "expert.0", "expert.1", "head"]  # visible before any flush or close
+    writer.close()
+    assert [point.step for point in stock("run").Scalars("initwatch.activation_std/expert.1")] == [1]
+
+
+def test_a_report_takes_secondary_figures_from_the_last_detailed_step():
+    writer = EventWriter("run", layer_names=["a"])
+    writer.write_step(StepRecord(0, {"a": LayerStats(activation_std=1.0, dead_fraction=0.5)}), {})
+    writer.write_step(StepRecord(1, {"a": LayerStats(activation_std=2.0)}, detailed=False), {})
+    writer.close()
+    report = read("run").report()
+    assert (report.step, report.detail_step) == (1, 0)
+    assert report.layers["a"] == LayerStats(activation_std=2.0, dead_fraction=0.5)
+
+
+def test_stock_scalars_cover_a_small_model_and_a_sample_of_a_large_one():
+    write_run("small", ["", *LAYERS], range(2))
+    events = stock("small")
+    for name, expected in record(1, ["", *LAYERS]).layers.items():
+        point = events.Scalars(f"initwatch.grad_norm_ratio/{name or '(model)'}")[1]
+        assert point.value == pytest.approx(expected.grad_norm_ratio)
+    layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
+    assert layout.category[0].chart[0].multiline.tag == [r"^initwatch\.activation_std/"]
+
+    write_run("large", names(1000), range(1))
+    charted = [tag.split("/")[1] for tag in stock("large").Tags()["scalars"] if "activation_std" in tag]
+    assert len(charted) == 50 and (charted[0], charted[-1]) == (names(1000)[0], names(1000)[-1])
+
+
+def test_markup_stays_text_in_the_text_tab():
+    write_run("run", [MARKUP], range(1), findings=[vanishing([MARKUP], message="a\n```\n# b")])
+    text = stock("run").Tensors("initwatch/findings")[0].tensor_proto.string_val[0]
+    html = markdown_to_safe_html(text)
+    assert html.startswith("<pre><code>") and html.count("<") == 4
+    assert "&lt;img" in html
+
+
+@given(st.lists(st.floats(), max_size=20))
+def test_a_histogram_counts_every_finite_value(values):
+    with tempfile.TemporaryDirectory() as log_dir:
+        writer = EventWriter(log_dir, layer_names=[])
+        writer.write_histograms(3, {"h": np.array(values)})
+        writer.close()
+        events = stock(log_dir)
+    counts = [sum(events.Histograms(tag)[0].histogram_value.bucket) for tag in events.Tags()["histograms"]]
+    finite = sum(map(math.isfinite, values))
+    assert counts == ([finite] if finite else [])
+
+
+def test_a_url_is_written_and_read():
+    url = "memory://outputs/run"
+    write_run(url, LAYERS, range(40), fade=1e-8)
+    assert read(url).steps == list(range(40)) and read(url).findings
+    assert len(stock(url).Scalars("initwatch/alarms")) == 40
+    fsspec.filesystem("memory").rm("outputs", recursive=True)
+
+
+def test_a_failed_upload_is_raised_and_does_not_hang():
+    writer = EventWriter(f"file://{Path('run').resolve()}", layer_names=LAYERS)
+    writer.write_findings([], 0)
+    os.rename("run", "moved")
+    Path("run").touch()
+    with pytest.raises(OSError, match="could not append"):
+        writer.write_findings([], 1)
+    with pytest.raises(OSError, match="could not append"):
+        writer.close()
+
+
+def test_a_users_writer_is_flushed_and_left_open():
+    with SummaryWriter("run") as own:
+        own.add_scalar("loss", 1.0, 0)
+        writer = EventWriter(writer=own, layer_names=LAYERS)
+        writer.write_step(record(0, LAYERS), {"initwatch/alarms": 0})
+        writer.close()
+        assert own.file_writer is not None and writer.log_dir == "run"
+        assert {"loss", "initwatch/alarms"} <= set(stock("run").Tags()["scalars"])
+    assert "initwatch" not in max(os.listdir("run"))  # TensorBoard's Python loader follows the last file
+
+
+def test_the_default_directory_is_under_runs():
+    writer = EventWriter(layer_names=[])
+    writer.close()
+    assert [path.parent for path in Path("runs").glob("*/*tfevents*")] == [Path(writer.log_dir)]
+
+
+@pytest.mark.parametrize("log_dir", ["file/run", "no-such-scheme://run"])
+def test_an_unwritable_directory_is_named(log_dir):
+    Path("file").touch()
+    with pytest.raises(OSError, match=f"log_dir '{log_dir}'"):
+        EventWriter(log_dir, layer_names=[])
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on file size")
+def test_a_full_disk_raises_and_keeps_what_fitted():
+    script = (
+        "import resource; from outputs.synthetic import *; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000));"
+        "write_run('run', names(6), range(1000))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    result = subprocess.run([sys.executable, "-B", "-c", script], env=environment, capture_output=True, text=True)
+    assert "OSError" in result.stderr
+    assert 3 < len(read("run").steps) < 1000

@@ -1,0 +1,106 @@
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from outputs.synthetic import HE, MARKUP, names, record, vanishing
+from rich.cells import cell_len
+
+from initwatch import Advice, LayerStats, Repair, Report
+from initwatch.display.text import printable
+from initwatch.records import FIGURES
+
+
+def faulty(layers, named):
+    return Report(record(0, layers, 1e-8).layers, [vanishing(named)], step=0)
+
+
+def prose(text):
+    return [line for line in text.split("\n") if line not in HE.split("\n")]
+
+
+def test_a_finding_reads_as_diagnosis_evidence_and_code_to_paste():
+    assert str(vanishing(names(600))) == (
+        "[error] Vanishing gradients: the first layer gets 3e-08 of the last layer's\n"
+        "  gradient. Each Linear + ReLU passes on 0.41 of the signal.\n"
+        "  Rule: vanishing, cause: init, step 0\n"
+        "  Layers: blocks.0.fc, blocks.0.act, blocks.1.fc ... blocks.299.act (600 in all)\n"
+        "  Evidence: grad_norm_ratio=3e-08, gain=0.41\n"
+        "  Leads to: Dead units: half of the last ReLU never fires.\n"
+        "  Fix: Use He initialisation.\n"
+        f"\n{HE}\n\n"
+        "  Or: Use larger weights.\n"
+        "  More: docs/rules/vanishing.md"
+    )
+
+
+def test_printing_a_finding_loads_no_large_library():
+    script = (
+        "import sys, initwatch; str(initwatch.Finding('a', 'info', 'init', 'b'));"
+        "assert not {'rich', 'plotly', 'numpy', 'torch'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("count", [10, 1000])
+def test_a_report_is_short_and_keeps_the_named_layers(count):
+    layers = names(count)
+    text = str(faulty(layers, [layers[count // 2]]))
+    assert f"\n! {layers[count // 2]} " in text
+    assert f"\n  {layers[0]} " in text and f"\n  {layers[-1]} " in text
+    assert len(text.split("\n")) < 50
+
+
+@given(
+    st.dictionaries(
+        st.text(max_size=120), st.builds(LayerStats, *[st.none() | st.floats()] * 7, kind=st.text()), min_size=1
+    )
+)
+def test_any_names_and_figures_give_80_printable_columns(layers):
+    report = Report(layers, step=0)
+    for shown in (report, Repair("Done.", report, replace(report))):
+        for line in str(shown).split("\n"):
+            assert line.isprintable() and cell_len(line) <= 80
+
+
+def test_names_are_inert_and_whole():
+    layers = [MARKUP, "\x1b[2Jclear\nme", ""]
+    text = str(faulty(layers, layers))
+    assert f"! {MARKUP}\n" in text and r"! \x1b[2Jclear\nme" in text and "! (model)" in text
+    assert all(line.isprintable() and len(line) <= 80 for line in prose(text))
+    assert printable("é\u202e\ud800") == r"é\u202e\ud800"
+
+
+def test_code_keeps_its_lines_but_not_its_control_characters():
+    finding = vanishing([], advice=(Advice("he", "Do this.", "if a:\n\tb('\x1b')\n"),))
+    assert "\nif a:\n    b('\\x1b')\n" in str(finding)
+
+
+def test_no_data_is_not_healthy():
+    assert "No data" in str(Report()) and "No alarm" not in str(Report())
+    assert "No data" in Report()._repr_html_() and "No alarm" not in Report()._repr_html_()
+
+
+def test_missing_zero_and_non_finite_figures_differ():
+    values = {"missing": None, "zero": 0.0, "nan": math.nan, "inf": math.inf, "tiny": 1e-60}
+    text = str(Report({name: LayerStats(**dict.fromkeys(FIGURES[:2], value)) for name, value in values.items()}))
+    assert [line.split()[1] for line in text.split("\n")[-5:]] == ["-", "0", "nan", "inf", "1e-60"]
+
+
+def test_caveats_and_cleared_alarms_are_stated():
+    report = replace(faulty(names(4), []), replayed=True, detail_step=7, notes=("Two layers are scripted.",))
+    report = replace(report, findings=[vanishing([], cleared_step=9)])
+    for expected in ("replayed", "from step 7", "are scripted", "1 earlier alarm cleared", "cleared at step 9"):
+        assert expected in str(report)
+
+
+def test_a_repair_shows_before_and_after_side_by_side():
+    before = Report({"fc": LayerStats(activation_std=0.01, grad_norm_ratio=1e-8)}, [vanishing(["fc"])])
+    after = Report({"fc": LayerStats(activation_std=1.5, grad_norm_ratio=0.5)})
+    text = str(Repair("Applied He.", before, after, changed=("fc.weight",), code=HE))
+    assert ["!", "fc", "0.01", "1.5", "1e-08", "0.5"] in [line.split() for line in text.split("\n")]
+    assert "Changed 1 tensor: fc.weight" in text and text.endswith(HE)
+    assert str(Repair("Nothing to do.", after, after)).endswith(str(after))
