@@ -29,8 +29,14 @@ TICK_LENGTH = 16
 
 
 def depth_profile(figure: str, axis: Sequence[str], runs: Mapping[str, Mapping[str, LayerStats]]) -> go.Figure:
-    """`figure` against the layers of `axis`, on a log scale, with a line for each of `runs`."""
-    points = {label: _points(figure, axis, layers) for label, layers in runs.items()}
+    """`figure` against the layers of `axis`, on a log scale, with a line for each of `runs`.
+
+    The axis is the first run's. A run of another network is stretched to it, and so compared by relative depth.
+    """
+    points = {
+        label: _points(figure, axis, layers, by_name=index == 0 or _same_network(axis, list(layers)))
+        for index, (label, layers) in enumerate(runs.items())
+    }
     band = HEALTHY_BANDS[figure]
     drawn = np.concatenate([band, *(values[_fits_log_axis(values)] for _, values, _ in points.values())])
     low, high = np.log10(drawn.min()), np.log10(drawn.max())
@@ -161,12 +167,16 @@ def heat_map(
     return go.Figure(traces, layout)
 
 
+def _same_network(axis: Sequence[str], names: Sequence[str]) -> bool:
+    return set(names) <= set(axis) and list(axis[-1:]) == names[-1:]
+
+
 def _points(
-    figure: str, axis: Sequence[str], layers: Mapping[str, LayerStats]
+    figure: str, axis: Sequence[str], layers: Mapping[str, LayerStats], *, by_name: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The positions, values and names of the layers that have the figure."""
     position: dict[str, float] = {name: index for index, name in enumerate(axis)}
-    if not layers.keys() <= position.keys():  # another architecture: compare by relative depth
+    if not by_name:
         position = dict(zip(layers, np.linspace(0, max(len(axis) - 1, 0), len(layers)), strict=True))
     names = sorted((name for name in layers if getattr(layers[name], figure) is not None), key=position.__getitem__)
     return (

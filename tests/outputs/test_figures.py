@@ -22,8 +22,9 @@ def test_a_profile_draws_every_measured_layer_once(values):
 
 def test_runs_are_aligned_by_name_or_else_by_relative_depth():
     axis = names(5)
-    runs = {"subset": record(0, axis[3:]).layers, "other": record(0, ["a", "b", "c"]).layers}
-    assert [list(trace.x) for trace in depth_profile("activation_std", axis, runs).data] == [[3, 4], [0, 2, 4]]
+    runs = {"own": axis[:2], "subset": axis[3:], "shallower": axis[:3], "other": ["a", "b"]}
+    figure = depth_profile("activation_std", axis, {label: record(0, layers).layers for label, layers in runs.items()})
+    assert [list(trace.x) for trace in figure.data] == [[0, 1], [3, 4], [0, 2, 4], [0, 4]]
 
 
 def test_a_heat_map_sets_zero_and_non_finite_cells_apart():

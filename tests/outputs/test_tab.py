@@ -36,6 +36,13 @@ def tab(page, url):
     return frame
 
 
+@pytest.fixture
+def bare_tab(page, url):
+    """The tab without TensorBoard's page around it, which takes seconds to load."""
+    page.goto(f"{url}data/plugin_entry.html?name=initwatch")
+    return page
+
+
 def highlighted(tab):
     return tab.locator(RATIO).evaluate("(plot) => plot.layout.shapes.filter((shape) => shape.name == 'finding')")
 
@@ -82,29 +89,29 @@ def test_a_healthy_run_a_comparison_and_the_theme(page, tab):
     expect(tab.locator(f"{RATIO} .legendtext").first).to_have_css("fill", "rgb(238, 238, 238)")
 
 
-def test_the_table_sorts_filters_and_scrolls_through_all_layers(tab):
-    tab.get_by_role("radio", name="deep").check()
-    layers, cells = record(1, names(300)).layers, tab.locator("tbody td:nth-child(2)")
+def test_the_table_sorts_filters_and_scrolls_through_all_layers(bare_tab):
+    bare_tab.get_by_role("radio", name="deep").check()
+    layers, cells = record(1, names(300)).layers, bare_tab.locator("tbody td:nth-child(2)")
     expect(cells).to_have_count(100)
     for shown in (200, 300):
-        tab.locator("[data-part=table]").evaluate("(table) => table.scrollTo(0, table.scrollHeight)")
+        bare_tab.locator("[data-part=table]").evaluate("(table) => table.scrollTo(0, table.scrollHeight)")
         expect(cells).to_have_count(shown)
-    tab.get_by_label("Filter layers").fill("BLOCKS.14")
+    bare_tab.get_by_label("Filter layers").fill("BLOCKS.14")
     for _ in range(2):
-        tab.get_by_role("button", name="Activation std").press("Enter")
+        bare_tab.get_by_role("button", name="Activation std").press("Enter")
     matching = [name for name in layers if name.startswith("blocks.14")]
     expect(cells).to_have_text(sorted(matching, key=lambda name: -layers[name].activation_std))
 
 
-def test_markup_in_names_stays_text(tab):
-    tab.get_by_role("radio", name=MARKUP_RUN).check()
-    tab.get_by_label("Overlay healthy").check()
-    expect(tab.locator(f"{RATIO} .legendtext").first).to_have_text(MARKUP_RUN)
+def test_markup_in_names_stays_text(bare_tab):
+    bare_tab.get_by_role("radio", name=MARKUP_RUN).check()
+    bare_tab.get_by_label("Overlay healthy").check()
+    expect(bare_tab.locator(f"{RATIO} .legendtext").first).to_have_text(MARKUP_RUN)
     for place in (".iw-finding p", ".iw-finding dd", "tbody tr", "[data-part=heat] .ytick text"):
-        expect(tab.locator(place)).to_contain_text([MARKUP])
-    tab.locator(RATIO).evaluate("(plot) => Plotly.Fx.hover(plot, [{ curveNumber: 0, pointNumber: 0 }])")
-    expect(tab.locator(f"{RATIO} .hovertext")).to_contain_text(MARKUP)
-    assert tab.locator("img").count() == 0
+        expect(bare_tab.locator(place)).to_contain_text([MARKUP])
+    bare_tab.locator(RATIO).evaluate("(plot) => Plotly.Fx.hover(plot, [{ curveNumber: 0, pointNumber: 0 }])")
+    expect(bare_tab.locator(f"{RATIO} .hovertext")).to_contain_text(MARKUP)
+    assert bare_tab.locator("img").count() == 0
 
 
 def test_the_empty_state_gives_way_to_a_live_run(page):
