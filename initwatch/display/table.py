@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from rich.cells import cell_len, chop_cells, set_cell_size
+from rich.cells import cell_len, set_cell_size
 
 from initwatch.display.text import WIDTH, counted, layer_label, printable
 from initwatch.findings import Finding
@@ -59,7 +59,7 @@ def table_lines(kinds: Mapping[str, str], columns: Sequence[Column], marked: Col
     def row(mark: str, label: str, kind: str, cells: Sequence[str]) -> list[str]:
         above = []
         if cell_len(label) > label_width:  # a name is never cut: it gets a line of its own
-            above, mark, label = [f"{mark} {part}" for part in chop_cells(label, WIDTH - 2)], " ", ""
+            above, mark, label = [f"{mark} {part}" for part in _chopped(label, WIDTH - 2)], " ", ""
         left = set_cell_size(label, label_width) + (f"  {set_cell_size(kind, kind_width)}" if kind_width else "")
         right = "".join(cell.rjust(width + gap) for cell, width in zip(cells, widths, strict=True))
         return [*above, f"{mark} {left}{right}".rstrip()]
@@ -82,3 +82,9 @@ def table_lines(kinds: Mapping[str, str], columns: Sequence[Column], marked: Col
     if any(name in marked for name in kinds):
         lines.append(f"{MARK} marks the layers that a finding names.")
     return [line for line in lines if line]
+
+
+def _chopped(text: str, width: int) -> list[str]:
+    """rich's own `chop_cells` reverses the text in early releases of version 13."""
+    length = width if text.isascii() or cell_len(text) <= width else width // 2
+    return [text[start : start + length] for start in range(0, len(text), length)]

@@ -32,7 +32,6 @@ class Run:
         self.revision = sum(file.size for file in files)
         self.started_at = max(file.opened_at for file in files)
         self.findings: list[Finding] = []
-        self.notes: tuple[str, ...] = ()
         self._located: dict[int, tuple[EventFile, Entry]] = {}
         files = sorted(files, key=lambda file: (file.opened_at, file.path))
         for file in files:
@@ -41,7 +40,7 @@ class Run:
         # What came before a file that cannot be read at all may be long out of date.
         if files[-1].problem and not files[-1].entries:
             self._located, self.findings = {}, []
-        self.notes += tuple(dict.fromkeys(file.problem for file in files if file.problem))
+        self.notes = (*files[-1].notes, *dict.fromkeys(file.problem for file in files if file.problem))
         self.steps = list(self._located)
         self.detailed_steps = [step for step, (_, entry) in self._located.items() if entry.detailed]
         self.layers: list[str] = []
@@ -98,7 +97,7 @@ class Run:
         # The resumed watcher's list says what is active. What it does not repeat is kept as history.
         repeated = {(finding.rule, finding.step) for finding in file.findings}
         active = {finding.rule for finding in file.findings if finding.is_active}
-        self.findings, self.notes = list(file.findings), file.notes
+        self.findings = list(file.findings)
         for finding in earlier:
             was_active = finding.cleared_step is None or finding.cleared_step > start
             if (finding.rule, finding.step) not in repeated and not (was_active and finding.rule in active):

@@ -1,4 +1,4 @@
-"""Two real runs: a 20-layer ReLU network on scikit-learn's digits, from torch's default initialisation and from He's."""
+"""Real runs: a 20-layer ReLU network on scikit-learn's digits, from torch's default initialisation or from He's."""
 
 import torch
 from sklearn.datasets import load_digits

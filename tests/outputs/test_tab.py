@@ -39,6 +39,7 @@ def tab(page, url):
 @pytest.fixture
 def bare_tab(page, url):
     """The tab without TensorBoard's page around it, which takes seconds to load."""
+    page.route("**/favicon.ico", lambda route: route.fulfill(status=204))  # only TensorBoard's page names an icon
     page.goto(f"{url}data/plugin_entry.html?name=initwatch")
     return page
 
