@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from initwatch.preflight import check as check
     from initwatch.repair.search import fix as fix
     from initwatch.repair.search import initialize as initialize
-    from initwatch.rules.engine import Rules as Rules
+    from initwatch.rules.options import Rules as Rules
     from initwatch.watcher import TrainingStopped as TrainingStopped
     from initwatch.watcher import Watcher as Watcher
     from initwatch.watcher import watch as watch
@@ -28,7 +28,7 @@ _LAZY = {
     "check": "preflight",
     "fix": "repair.search",
     "initialize": "repair.search",
-    "Rules": "rules.engine",
+    "Rules": "rules.options",
     "TrainingStopped": "watcher",
     "Watcher": "watcher",
     "watch": "watcher",

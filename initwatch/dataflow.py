@@ -1,1 +1,148 @@
-class Dataflow: ...
+"""One forward pass as a graph of operations, with what was measured at each. Free of torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from initwatch.graph import Graph
+
+Kind = Literal[
+    "input",
+    "dense",  # any product with a weight matrix: linear, convolution, matmul, einsum
+    "embedding",
+    "recurrent",  # a fused RNN, GRU or LSTM
+    "opaque",  # a module with parameters whose inside could not be followed
+    "activation",
+    "norm",
+    "spread",  # the divisor of a hand-written normalisation
+    "scale",  # times a number or a parameter
+    "sum",
+    "product",  # of two values that both depend on the data
+    "softmax",
+    "attention",  # fused: its inputs are the query, the key and the value
+    "other",
+]
+Role = Literal[
+    "matrix",
+    "recurrent",  # hidden to hidden, in a fused recurrent layer
+    "embedding",
+    "bias",
+    "gain",  # of a normalisation
+    "scale",  # any other element-wise factor, such as LayerScale
+    "shift",  # added to the signal, such as a position table or a class token
+    "running-mean",
+    "running-variance",
+    "buffer",
+    "other",
+]
+
+WEIGHTED_KINDS = frozenset({"dense", "embedding", "recurrent", "opaque"})
+MATRIX_ROLES = frozenset({"matrix", "recurrent"})
+RECTIFIERS = frozenset({"relu", "relu6"})
+"""Activations whose slope is exactly zero at and below zero."""
+SQUASHERS = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0), "hardsigmoid": (0.0, 1.0)}
+"""Activations that saturate, with their range."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer, and how the forward pass uses it."""
+
+    name: str
+    layer: str
+    role: Role
+    shape: tuple[int, ...]
+    mean: float
+    std: float
+    lowest: float
+    highest: float
+    trainable: bool = True
+    is_buffer: bool = False
+    is_narrow: bool = False
+    """Stored in 16 bits."""
+    fan_in: float = 1
+    fan_out: float = 1
+    blocks: int = 1
+    """Matrices stacked along the units: a recurrent layer's gates, or a fused query, key and value."""
+    unit_axis: int | None = 0
+    """The axis that counts output units; None where it is not one axis of the stored tensor."""
+    multiplier: float | None = 1.0
+    """The size of the weight as used over its size as stored; None where rescaling it has no such plain effect."""
+    magnitude: str | None = None
+    """Under weight normalisation, the parameter that holds the length."""
+    padding_row: int | None = None
+    identical_units: bool = False
+    trained: bool | None = False
+    """Whether its values show the structure that training leaves. None: it cannot be told."""
+    has_gradient: bool = False
+    """Measured only for weights that are all zero."""
+    like: str | None = None
+    """For a weight that did not run, such as an idle expert's: the sibling whose use it borrows."""
+
+    @property
+    def rms(self) -> float:
+        return math.hypot(self.mean, self.std)
+
+    @property
+    def is_zero(self) -> bool:
+        return self.lowest == self.highest == 0
+
+    @property
+    def is_constant(self) -> bool:
+        return self.lowest == self.highest
+
+    @property
+    def gain(self) -> float:
+        """What it multiplies a signal's size by."""
+        return self.rms * (self.multiplier or 1.0) * math.sqrt(self.fan_in)
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation. Figures are those of its result, and None where there is none to measure."""
+
+    index: int
+    kind: Kind
+    operation: str
+    layer: str | None
+    """The innermost module that was running; None outside the model."""
+    inputs: tuple[int, ...] = ()
+    weights: tuple[str, ...] = ()
+    constant: float | None = None
+    """The factor of a scale, or the slope of a leaky ReLU."""
+    tracks_gradient: bool = True
+    size: int = 0
+    samples: int = 0
+    mean: float | None = None
+    rms: float | None = None
+    signal: float | None = None
+    grad_norm: float | None = None
+    dead: float | None = None
+    saturated: float | None = None
+    peak: float | None = None
+    """Of a softmax or attention: the mean of each row's largest probability."""
+    time_gain: float | None = None
+    """Of a recurrent layer: how much a gradient grows on its way back through `time_steps`."""
+    time_steps: int = 0
+    channels_first: bool | None = None
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """`nodes` are in execution order, so every input of a node comes before it."""
+
+    nodes: tuple[Node, ...] = ()
+    weights: Mapping[str, Weight] = field(default_factory=dict)
+    selected: frozenset[str] = frozenset()
+    """The modules that `include` and `exclude` leave in."""
+
+    @cached_property
+    def graph(self) -> Graph:
+        from initwatch.graph import Graph
+
+        return Graph(self)

@@ -40,7 +40,8 @@ SECONDARY_FIGURES = ("signal_std", "update_ratio", "dead_fraction", "saturated_f
 class Origin:
     """Where a step's first non-finite value came from."""
 
-    place: Literal["input", "batch", "parameter", "forward", "backward", "loss", "update", "unknown"]
+    place: Literal["input", "batch", "parameter", "forward", "backward", "loss", "outside", "update", "unknown"]
+    """With "outside", this rank's loss already sent back a non-finite gradient, and the pass could not be run again."""
     layer: str | None = None
     operation: str | None = None
     """The operation's name, or the tensor's for an input or a parameter."""
@@ -59,9 +60,9 @@ class OptimizerFacts:
     adaptive: bool
     """Steps are normalised by the gradient's size, as Adam's are."""
     learning_rate: float | None
-    holds_any: bool = True
-    not_held: tuple[str, ...] = ()
-    """Layers that get a gradient and that no optimizer updates."""
+    count: int = 1
+    outside: tuple[str, ...] = ()
+    """Layers with trainable weights that no optimizer holds."""
     idle_strangers: int = 0
     """Parameters that an optimizer holds, that are not the model's and that get no gradient."""
     eps_underflows: bool = False

@@ -1,0 +1,138 @@
+"""Readings of each layer's output and of its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from initwatch.capture import units
+from initwatch.capture.gauge import Gauge, Moments, Number, read, read_sum
+from initwatch.capture.survey import Part
+from initwatch.capture.tally import Tally
+from initwatch.capture.tensors import local_values, main_tensor, on_gradient, sample
+from initwatch.dataflow import RECTIFIERS, SQUASHERS
+
+HISTOGRAM_SAMPLE = 1 << 12
+
+
+class Reading:
+    """One call of one layer. It holds numbers, never the activation."""
+
+    __slots__ = ("gradients", "moments", "part", "peaks", "sample", "saturated", "signal", "signal_freedom")
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.moments: Moments | None = None
+        self.gradients: list[Number] = []
+        self.signal: Number | None = None
+        self.signal_freedom = 0
+        self.peaks: Tensor | None = None
+        self.saturated: Number | None = None
+        self.sample: Tensor | None = None
+
+
+def take_reading(
+    gauge: Gauge,
+    part: Part,
+    output: Any,
+    sources: Sequence[Any],
+    listen: Callable[[list[Number]], Callable[[Tensor], None]],
+    *,
+    detailed: bool,
+    sampled: bool = False,
+    gradient_only: bool = False,
+) -> Reading:
+    """`listen` makes the callback that adds a gradient's sum of squares to the list that it is given."""
+    reading = Reading(part)
+    tensor = main_tensor(output)
+    if tensor is None:
+        return reading
+    if tensor.requires_grad:
+        on_gradient(tensor, listen(reading.gradients), sources)
+    if gradient_only:
+        return reading
+    reading.moments = moments = gauge.moments(tensor)
+    if sampled:
+        reading.sample = sample(tensor, HISTOGRAM_SAMPLE).clone()
+    if detailed:
+        if tensor.dim() and (samples := len(tensor)) > 1:
+            reading.signal = gauge.spread_across_samples(tensor, moments)
+            reading.signal_freedom = moments.size // samples * (samples - 1)
+        activation = part.activation or part.feeds
+        if activation in RECTIFIERS:
+            reading.peaks = units.unit_peaks(tensor, part.channels_first)
+        elif activation in SQUASHERS and not tensor.is_complex():
+            count = units.saturated_count(tensor, activation, applied=part.activation is not None)
+            reading.saturated = gauge.number(count)
+    return reading
+
+
+def weight_gradients(gauge: Gauge, parts: Iterable[Part]) -> dict[int, Number]:
+    """The sum of squares of each weight's gradient, by the weight's id."""
+    gradients = {id(w): w.grad for part in parts for w in part.weights() if w.grad is not None}
+    squares = gauge.squares_of_each([local_values(gradient) for gradient in gradients.values()])
+    return dict(zip(gradients, squares, strict=True))
+
+
+def histogram_samples(readings: Iterable[Reading]) -> dict[str, Any]:
+    """Of each layer's first output and of its weight, by tag."""
+    samples: dict[str, Tensor] = {}
+    for reading in readings:
+        part = reading.part
+        if reading.sample is not None and f"initwatch.activations/{part.name}" not in samples:
+            samples[f"initwatch.activations/{part.name}"] = reading.sample
+            samples |= {f"initwatch.weights/{part.name}": sample(w, HISTOGRAM_SAMPLE) for w in part.weights()[:1]}
+    return {tag: values.real.to("cpu", torch.float64, copy=True).numpy().ravel() for tag, values in samples.items()}
+
+
+class Pool:
+    """The readings of a step, layer by layer. Building it fetches nothing from the device."""
+
+    def __init__(self, gauge: Gauge, readings: Sequence[Reading]) -> None:
+        self.readings: dict[Part, list[Reading]] = {}
+        for reading in readings:
+            self.readings.setdefault(reading.part, []).append(reading)
+        self.last = next((r.part.name for r in reversed(readings) if self._can_be_last(r)), None)
+        """The layer that gradient ratios refer to."""
+        self._dead: dict[Part, Number] = {}
+        for part, calls in self.readings.items():
+            if peaks := [reading.peaks for reading in calls if reading.peaks is not None]:
+                # A module that is used at several widths has a separate set of units for each.
+                widths = dict.fromkeys(map(len, peaks))
+                pooled = [reduce(torch.maximum, (p for p in peaks if len(p) == width)) for width in widths]
+                self._dead[part] = gauge.number(units.dead_share(torch.cat(pooled)))
+
+    def _can_be_last(self, reading: Reading) -> bool:
+        """It has a gradient, and is not a loss function kept as a module."""
+        if reading.moments is None or (reading.moments.size == 1 and not reading.part.slots):
+            return False
+        return any(call.gradients for call in self.readings[reading.part])
+
+    def tallies(self, gradient_scale: float) -> dict[str, Tally]:
+        tallies = {}
+        for part, calls in self.readings.items():
+            tally = tallies[part.name] = Tally(type(part.module).__name__, dead=read(self._dead.get(part)))
+            gradients: list[Number] = []
+            signals: list[Number] = []
+            saturated: list[Number] = []
+            for reading in calls:
+                gradients += reading.gradients
+                if reading.moments is not None:
+                    size, total, deviations = reading.moments
+                    tally.add_values(size, read(total), read(deviations))
+                if reading.signal is not None:
+                    signals.append(reading.signal)
+                    tally.signal_freedom += reading.signal_freedom
+                if reading.saturated is not None:
+                    saturated.append(reading.saturated)
+            if gradients and (squares := read_sum(gradients)) is not None:
+                tally.gradient_squares = squares / gradient_scale**2
+            if signals:
+                tally.signal_deviations = read_sum(signals)
+            if saturated:
+                tally.saturated = read_sum(saturated)
+        return tallies

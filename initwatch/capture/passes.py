@@ -1,0 +1,251 @@
+"""Forward and backward passes: which calls into the model are training, and what they showed."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from initwatch.capture import torch_private
+from initwatch.capture.calls import Call, differentiable
+from initwatch.capture.gauge import Gauge, Number
+from initwatch.capture.logits import LogitSample
+from initwatch.capture.meter import Reading, take_reading
+from initwatch.capture.shadow import accelerators
+from initwatch.capture.survey import Part, Survey
+from initwatch.capture.tensors import is_readable, main_tensor, on_gradient
+from initwatch.capture.torch_private import backward_id, unobserved
+from initwatch.capture.tracer import Tracer
+
+FROZEN_CALLS_KEPT = 256
+HAVE_FUSED_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+@dataclass
+class Segment:
+    """The calls that one backward pass reached."""
+
+    calls: list[Call] = field(default_factory=list)
+    recomputed: list[Reading] = field(default_factory=list)
+    """Gradients from inside reentrant checkpoints."""
+
+
+class Observer(Protocol):
+    def call_starts(self, part: Part | None) -> None: ...
+    def backward_starts(self) -> None: ...
+    def backward_ends(self, segment: Segment) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+
+
+class Passes:
+    """A call counts once a gradient reaches it. Until then only its graph holds it, so evaluations vanish."""
+
+    def __init__(self, survey: Survey, gauge: Gauge, observer: Observer) -> None:
+        self.listening = True
+        self.measuring = self.detailed = self.sampled = False
+        self.keeps_gradients = False
+        self.tracing = False
+        self.tracer: Tracer | None = None
+        self.latest: Call | None = None
+        self.before_next_call: Callable[[Any, Any], None] | None = None
+        self._survey, self._gauge, self._observer = survey, gauge, observer
+        self._devices: list[torch.device] | None = None
+        self._order = count()
+        self._call: Call | None = None
+        self._calls_made = 0
+        self._frozen: deque[Call] = deque(maxlen=FROZEN_CALLS_KEPT)
+        self._waiting: weakref.WeakSet[Call] = weakref.WeakSet()
+        self._segment: Segment | None = None
+        self._ignored_backward = self._outer_backward = backward_id()
+
+    def on_call(self, part: Part, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The taps' listener."""
+        call = self._call
+        if call is not None:
+            if not self.measuring:
+                return forward(*args, **kwargs)
+            return self._measured(call, part, forward, args, kwargs)
+        if backward_id() not in (-1, self._outer_backward) and self._segment is not None:
+            return self._recomputed(self._segment, part, forward, args, kwargs)
+        return self.outermost(part, part.module, forward, args, kwargs)
+
+    def outermost(
+        self, part: Part | None, again: Callable[..., Any], forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """Make a call from outside the model. `again` repeats it eagerly, and without communicating."""
+        call = None
+        if self.listening and self._call is None and torch.is_grad_enabled():
+            try:
+                call = self._open(part, again, args, kwargs)
+            except Exception as error:
+                self._observer.fail(error)
+        if call is None:
+            return forward(*args, **kwargs)
+        self._call = call
+        try:
+            with self.tracer if self.tracing and self.tracer else nullcontext():
+                measured = part is not None and self.measuring
+                output = (
+                    self._measured(call, part, forward, args, kwargs) if part and measured else forward(*args, **kwargs)
+                )
+        finally:
+            self._call = None
+        try:
+            self._close(call, part, output)
+        except Exception as error:
+            self._observer.fail(error)
+        return output
+
+    def forget(self) -> None:
+        self.latest = self.tracer = None
+        self._frozen.clear()
+
+    def _open(self, part: Part | None, again: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
+        if torch.jit.is_tracing() or torch_private.inside_transform():
+            return None
+        self._segment = None  # one is left over if a backward pass raised
+        callback, self.before_next_call = self.before_next_call, None
+        if callback is not None:
+            callback(args, kwargs)
+        self._observer.call_starts(part)
+        if not self.listening:
+            return None
+        if self._devices is None:
+            self._devices = accelerators(self._survey.model)
+        call = Call(again, args, kwargs, self._devices, next(self._order))
+        if self.tracing:
+            self.latest = None
+            if self.tracer is None or not (self._waiting or self._frozen):
+                with unobserved():
+                    self.tracer = Tracer(self._survey, self._gauge, self._observer.fail)
+            self.tracer.listen = partial(self._listen, call)
+        return call
+
+    def _close(self, call: Call, part: Part | None, output: Any) -> None:
+        outputs = differentiable(output)
+        self.latest = call
+        if not outputs and (part is None or part.module.training):
+            self._frozen.append(call)
+        elif self.tracing:
+            self._waiting.add(call)
+        for position, tensor in enumerate(outputs):
+            on_gradient(tensor, partial(self._output_gradient, call, position, tensor.shape), call.args)
+        if self.detailed and (main := main_tensor(output)) is not None and main.requires_grad and main.dim() > 1:
+            with unobserved():
+                call.logits = None if main.is_complex() else LogitSample(main)
+            if call.logits is not None:
+                on_gradient(main, call.logits.take_gradient)
+
+    def _measured(self, call: Call, part: Part, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._calls_made = calls_made = self._calls_made + 1
+        tracer = self.tracer if self.tracing else None
+        output = forward(*args, **kwargs) if tracer is None else self._traced(tracer, part, forward, args, kwargs)
+        if tracer is not None and self._calls_made == calls_made:
+            part.is_layer = True  # it has children, but none of them runs
+        if part.is_layer and part.selected:
+            try:
+                with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+                    listen = partial(self._listen, call)
+                    call.readings.append(
+                        take_reading(
+                            self._gauge, part, output, args, listen, detailed=self.detailed, sampled=self.sampled
+                        )
+                    )
+            except Exception as error:
+                self._observer.fail(error)
+        return output
+
+    def _traced(self, tracer: Tracer, part: Part, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._guarded(tracer.enter, part, (args, kwargs))
+        try:
+            with _fused_path_kept(part.module):
+                output = forward(*args, **kwargs)
+        except BaseException:
+            self._guarded(tracer.abandon)
+            raise
+        self._guarded(tracer.leave, (args, kwargs), output)
+        return output
+
+    def _recomputed(self, segment: Segment, part: Part, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A checkpoint runs its part again. If it is reentrant, only this second run gets gradients."""
+        output = forward(*args, **kwargs)
+        if self.measuring and part.is_layer and part.selected:
+            listen = partial(self._listen, None)
+            read = partial(take_reading, self._gauge, part, output, args, listen, detailed=False, gradient_only=True)
+            self._guarded(lambda: segment.recomputed.append(read()))
+        return output
+
+    def _guarded(self, function: Callable[..., object], *args: Any) -> None:
+        try:
+            with unobserved():
+                function(*args)
+        except Exception as error:
+            self._observer.fail(error)
+
+    def _listen(self, call: Call | None, squares: list[Number]) -> Callable[[Tensor], None]:
+        return partial(self._gradient, call, squares)
+
+    def _gradient(self, call: Call | None, squares: list[Number], gradient: Tensor) -> None:
+        try:
+            if self._arrive(call) and is_readable(gradient):
+                with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
+                    squares.append(self._gauge.squares(gradient))
+        except Exception as error:
+            self._observer.fail(error)
+
+    def _output_gradient(self, call: Call, position: int, shape: torch.Size, gradient: Tensor) -> None:
+        try:
+            if self._arrive(call) and is_readable(gradient):
+                values = gradient.detach()
+                call.gradient_sums.append(values.sum(dtype=torch.float32 if values.element_size() < 4 else None))
+                if self.keeps_gradients:
+                    call.output_gradients[position] = values.reshape(shape) + call.output_gradients.get(position, 0)
+        except Exception as error:
+            self._observer.fail(error)
+
+    def _arrive(self, call: Call | None) -> bool:
+        """A gradient has reached `call`. Says whether this backward pass counts."""
+        segment = self._segment
+        if segment is None:
+            if not self.listening or backward_id() == self._ignored_backward:
+                return False
+            if not torch_private.backward_trains(self._outer_parameters):
+                self._ignored_backward = backward_id()
+                return False
+            self._observer.backward_starts()
+            segment = self._segment = Segment(list(self._frozen))
+            self._frozen.clear()
+            torch_private.after_backward(self._backward_ends)
+        if call is not None and call.segment is not segment.calls:
+            call.segment = segment.calls
+            segment.calls.append(call)
+            self._waiting.discard(call)
+        return True
+
+    def _backward_ends(self) -> None:
+        segment, self._segment = self._segment, None
+        if segment is not None and self.listening:
+            for call in segment.calls:
+                call.segment = None
+            self._observer.backward_ends(segment)
+
+    def _outer_parameters(self) -> list[Tensor]:
+        trainable = [parameter for parameter in self._survey.model.parameters() if parameter.requires_grad]
+        return [*trainable[:2], *trainable[-2:]]
+
+
+def _fused_path_kept(module: nn.Module) -> AbstractContextManager[Any]:
+    """A function mode turns off the inference kernels of these modules, which would change their bits."""
+    if module.training or not isinstance(module, HAVE_FUSED_PATHS):
+        return nullcontext()
+    with torch_private.without_function_modes():
+        trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+    return nullcontext() if trains else torch_private.without_function_modes()

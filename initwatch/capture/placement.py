@@ -1,0 +1,114 @@
+"""Where the taps go: on every layer while a step is measured, else only on the modules called from outside."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from initwatch.capture import torch_private
+from initwatch.capture.passes import Passes
+from initwatch.capture.survey import Part, Survey, unwrap
+from initwatch.capture.taps import TapSet, compiled_in_place
+
+
+class Unmeasurable(Exception):
+    """A set-up in which any figure would be wrong."""
+
+    def __init__(self, set_up: str) -> None:
+        super().__init__(f"{set_up} cannot be measured; DistributedDataParallel and fully_shard can")
+
+
+class Placement:
+    def __init__(self, survey: Survey, passes: Passes, on_change: Callable[[], None]) -> None:
+        self.entries: set[Part] = {survey.root}
+        self.compiled = False
+        self._survey, self._passes, self._on_change = survey, passes, on_change
+        self._taps = TapSet(self._changed)
+        self._wrappers = {w: survey.by_module[id(unwrap(w))] for w in (*survey.wrappers, *_wrappers_elsewhere(survey))}
+        self._compiled_parts: set[Part] = set()
+        self._placed: tuple[Any, ...] | None = None
+        self._registration = register_module_module_registration_hook(self._on_registration)
+
+    def place(self, *, layers: bool, everything: bool) -> None:
+        """`everything` adds containers and unselected modules, to trace them or to learn which are entries."""
+        layout = (layers, everything, len(self.entries))
+        if layout == self._placed:
+            return
+        if self._placed is None:
+            self._look_at_wrappers()
+        self._placed = layout
+        self._taps.clear()
+        if self.compiled:
+            for wrapper, part in self._wrappers.items():
+                if torch_private.is_compiled_wrapper_type(type(wrapper)):
+                    self._taps.add(wrapper, (wrapper, part), self._on_compiled_call)
+        for part in self._survey.parts.values() if layers or everything else self.entries:
+            if self.compiled:
+                if (everything or part in self.entries) and not self._is_inside_compiled(part):
+                    self._taps.add(part.module, (part.module, part), self._on_compiled_call)
+            elif everything or part in self.entries or (part.is_layer and part.selected):
+                self._taps.add(part.module, part, self._passes.on_call)
+
+    def track(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Treat a compiled function that calls the model as the way into it."""
+        if not self.compiled:
+            self.compiled = True
+            self._changed()
+
+        @wraps(function, updated=())
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            with self._taps.lifted(None):
+                return self._passes.outermost(None, function, function, args, kwargs)
+
+        return tracked
+
+    def remove(self) -> None:
+        self._registration.remove()
+        self._taps.clear()
+
+    def _on_compiled_call(self, subject: tuple[nn.Module, Part], forward: Any, args: Any, kwargs: Any) -> Any:
+        tapped, part = subject
+        with self._taps.lifted(tapped):
+            return self._passes.outermost(part, part.module, forward, args, kwargs)
+
+    def _is_inside_compiled(self, part: Part) -> bool:
+        return any(above in self._compiled_parts for above in part.lineage() if above is not part)
+
+    def _look_at_wrappers(self) -> None:
+        self._compiled_parts = {part for part in self._survey.parts.values() if compiled_in_place(part.module)}
+        for wrapper, part in self._wrappers.items():
+            kind = type(wrapper).__name__
+            spreads = isinstance(wrapper, nn.DataParallel) and torch.cuda.device_count() > 1
+            if spreads or kind == "FullyShardedDataParallel":
+                raise Unmeasurable(kind)
+            if torch_private.is_compiled_wrapper_type(type(wrapper)):
+                self._compiled_parts.add(part)
+        self.compiled |= bool(self._compiled_parts)
+
+    def _on_registration(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        """The model, or a part of it, is being wrapped after we attached."""
+        if _is_wrapper_type(type(parent)) and child is not None and id(unwrap(child)) in self._survey.by_module:
+            self._wrappers[parent] = self._survey.by_module[id(unwrap(child))]
+            self._changed()
+
+    def _changed(self) -> None:
+        self._placed = None
+        self._on_change()
+
+
+def _is_wrapper_type(kind: type) -> bool:
+    return torch_private.is_compiled_wrapper_type(kind) or issubclass(kind, nn.DataParallel)
+
+
+def _wrappers_elsewhere(survey: Survey) -> list[nn.Module]:
+    """Users often hand us the model and call `torch.compile(model)`, which the model knows nothing about."""
+    objects = gc.get_objects()
+    kinds = set(filter(_is_wrapper_type, set(map(type, objects))))
+    wrappers = (o for o in objects if type(o) in kinds) if kinds else ()
+    return [w for w in wrappers if id(unwrap(w)) in survey.by_module]

@@ -1,0 +1,145 @@
+"""Add up the ranks' sums through the process group's store.
+
+No collective is used: one would hang for good if a rank took another branch or its watcher had failed.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from initwatch.capture import torch_private
+from initwatch.capture.summary import Summary
+from initwatch.records import Origin, StepRecord
+
+PATIENCE = 20.0
+"""Seconds. Ranks leave the gradient reduction together, so only a stray one takes this long, and only once."""
+POLL = 0.0002
+
+T = TypeVar("T")
+_watchers: Counter[int] = Counter()
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def rank() -> int:
+    return dist.get_rank() if is_distributed() else 0
+
+
+class Ranks:
+    """Rank 0 merges and hands the record back, so that all ranks reach the same findings."""
+
+    def __init__(self, layer_names: Sequence[str]) -> None:
+        identity = zlib.crc32("\0".join(layer_names).encode(errors="replace"))
+        _watchers[identity] += 1
+        self._store = dist.PrefixStore(f"initwatch/{identity}/{_watchers[identity]}", torch_private.default_store())
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._late: set[int] = set()
+        self._published: list[str] = []
+        self.speaks = self._rank == 0
+        """Rank 0 speaks for all, unless its watcher does not answer."""
+        self._store.set(f"joined/{self._rank}", "")
+
+    def merge(self, own: Summary) -> StepRecord:
+        if own.record.origin is not None:
+            own.record = replace(own.record, origin=replace(own.record.origin, rank=self._rank))
+        step = own.record.step
+        if self._rank:
+            self._put(f"{step}/{self._rank}", replace(own, record=replace(own.record, dataflow=None)))
+            merged = self._take(f"{step}/all", 0, 2 * PATIENCE)
+            self.speaks = merged is None
+            return merged if isinstance(merged, StepRecord) else _combine([own], self._size)
+        others = (self._take(f"{step}/{other}", other, PATIENCE, delete=True) for other in range(1, self._size))
+        record = _combine([own, *(summary for summary in others if isinstance(summary, Summary))], self._size)
+        self._put(f"{step}/all", record)
+        self._published.append(f"{step}/all")
+        if len(self._published) > 4:
+            self._store.delete_key(self._published.pop(0))
+        return record
+
+    def leave(self) -> None:
+        with suppress(RuntimeError):  # the store goes with the process group, which may have ended first
+            self._store.set(f"left/{self._rank}", "")
+
+    def _put(self, key: str, value: object) -> None:
+        self._store.set(key, zlib.compress(pickle.dumps(value), 1))  # type: ignore[arg-type]
+
+    def _take(self, key: str, sender: int, patience: float, *, delete: bool = False) -> object:
+        deadline = time.monotonic() + patience * (sender not in self._late)
+        while not self._store.check([key]):
+            absent = self._store.check([f"left/{sender}"]) or not self._store.check([f"joined/{sender}"])
+            if (absent or time.monotonic() > deadline) and not self._store.check([key]):
+                self._late.add(sender)
+                return None
+            time.sleep(POLL)
+        self._late.discard(sender)
+        value = pickle.loads(zlib.decompress(self._store.get(key)))
+        if delete:
+            self._store.delete_key(key)
+        return value
+
+
+def agree(compute: Callable[[], T]) -> T:
+    """Every rank computes, and takes rank 0's result. If one fails, all raise, so that none is left waiting."""
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    try:
+        result = compute()
+    except Exception as error:
+        dist.all_gather_object(outcomes, (repr(error), None))
+        raise
+    dist.all_gather_object(outcomes, (None, None if dist.get_rank() else result))
+    for other, (failure, _) in enumerate(outcomes):
+        if failure is not None:
+            raise RuntimeError(f"rank {other} failed: {failure}")
+    return outcomes[0][1]
+
+
+def gathered(own: Summary) -> StepRecord:
+    """For a trial pass of a sharded model, which is a collective in any case."""
+    summaries: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(summaries, own)
+    return _combine(summaries, len(summaries))
+
+
+def _combine(summaries: list[Summary], world_size: int) -> StepRecord:
+    total, count = summaries[0], len(summaries)
+    for other in summaries[1:]:
+        for name, tally in other.tallies.items():
+            if name in total.tallies:
+                total.tallies[name].add_rank(tally, sharded=total.sharded)
+            else:
+                total.tallies[name] = tally
+        if total.sharded and total.gradient_squares is not None:
+            total.gradient_squares += other.gradient_squares or 0.0
+    partial = total.sharded and count < world_size
+    for tally in total.tallies.values():
+        # Each rank's loss is a mean over its own samples, and the run's loss is the mean of those.
+        tally.gradient_squares = tally.gradient_squares and tally.gradient_squares / count**2
+        if total.sharded:
+            weight_squares = tally.weight_gradient_squares
+            tally.weight_gradient_squares = None if partial else weight_squares and weight_squares / total.replicas
+    if total.sharded:
+        total.gradient_squares = None if partial else total.gradient_squares and total.gradient_squares / total.replicas
+    records = [summary.record for summary in summaries]
+    losses = [record.loss for record in records if record.loss is not None]
+    total.record = replace(
+        total.record,
+        loss=sum(losses) / len(losses) if losses else None,
+        origin=min((record.origin for record in records if record.origin), key=_vagueness, default=None),
+    )
+    return total.finish()
+
+
+def _vagueness(origin: Origin) -> int:
+    """Reduction spreads a NaN to every rank, but only the one that made it can say where."""
+    return 2 if origin.place == "unknown" else origin.place in ("loss", "outside", "update")

@@ -1,0 +1,347 @@
+"""Cuts a training run into steps, and makes a record of those that are due or that went non-finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import wraps
+from typing import Any, Protocol
+
+import torch
+from torch.optim import Optimizer
+
+from initwatch.capture import optimizers, origin, ranks, torch_private
+from initwatch.capture.gauge import Gauge
+from initwatch.capture.meter import weight_gradients
+from initwatch.capture.passes import Passes, Segment
+from initwatch.capture.placement import Placement
+from initwatch.capture.schedule import Schedule
+from initwatch.capture.sentinels import Sentinel, all_finite
+from initwatch.capture.step import Step, release
+from initwatch.capture.summary import Summary
+from initwatch.capture.survey import Part, Survey
+from initwatch.records import Origin, StepRecord
+
+SKIPS_REPORTED_AT = 30
+"""A scaler starts at 2**16 and halves at each skip, so by now no scale can be to blame."""
+EMPTY_STEPS_REPORTED_AT = 3
+
+
+class Client(Protocol):
+    def on_record(self, record: StepRecord) -> None: ...
+    def on_samples(self, step: int, samples: dict[str, Any]) -> None: ...
+    def wants_dataflow(self) -> bool: ...
+    def note(self, text: str) -> None: ...
+    def fail(self, error: Exception) -> None: ...
+    def after_step(self) -> None: ...
+
+
+def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A fault of ours detaches the watcher. It never reaches the training loop."""
+
+    @wraps(method)
+    def run(self: Recorder, *args: Any) -> Any:
+        try:
+            return method(self, *args) if self._attached else None
+        except Exception as error:
+            self.fail(error)
+
+    return run
+
+
+class Recorder:
+    def __init__(
+        self,
+        survey: Survey,
+        all_optimizers: Sequence[Optimizer],
+        scaler: torch.amp.GradScaler | None,
+        schedule: Schedule,
+        start_step: int,
+        client: Client,
+        *,
+        histograms: bool,
+    ) -> None:
+        self.ends_own_steps = True
+        """False when a trainer says where steps end, through `end_if_stepped`."""
+        self.skipped = 0
+        self.fail = client.fail
+        self._survey, self._optimizers, self._scaler = survey, all_optimizers, scaler
+        self._schedule, self._client, self._histograms = schedule, client, histograms
+        self._gauge = Gauge()
+        self.passes = Passes(survey, self._gauge, self)
+        owners: Sequence[Optimizer | None] = all_optimizers or (None,)
+        self._sentinels = {owner: Sentinel(owner) for owner in owners}
+        self._awaited = set(all_optimizers)
+        self._had_stepped = optimizers.has_stepped(all_optimizers)
+        self._order: Sequence[Part] = list(survey.parts.values())
+        self._last_detailed: int | None = None
+        self._empty_steps = 0
+        self._totals: list[torch.Tensor | None] = []
+        self._non_finite = self._overflowed = False
+        self._attached = True
+        self.ranks = ranks.Ranks(list(survey.parts)) if ranks.is_distributed() else None
+        self.placement = Placement(survey, self.passes, self._rearm)
+        before, after = torch.compiler.disable(self._before_optimizer), torch.compiler.disable(self._after_optimizer)
+        self._handles = {
+            optimizer: (optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after))
+            for optimizer in all_optimizers
+        }
+        self.step = Step(start_step, survey, self._gauge, client.note)
+
+    def detach(self) -> None:
+        self._attached = self.passes.listening = self.passes.measuring = self.passes.tracing = False
+        self.passes.forget()
+        self.placement.remove()
+        self._begin(self.step.number)
+        if self.ranks is not None:
+            self.ranks.leave()
+        for optimizer in self._optimizers:
+            torch_private.remove_step_hooks(optimizer, self._handles.pop(optimizer, ()))
+
+    @guarded
+    def seek(self, number: int) -> None:
+        """Number the coming step, unless it is already under way."""
+        if number != self.step.number and not self.step.segments:
+            self.step.number = number
+            self._rearm()
+
+    def end_if_stepped(self, number: int) -> None:
+        """`number` can be ahead of ours, as trainers also count the steps that a scaler skipped."""
+        if self.step.stepped:
+            self.step.number = number
+            self.end_step()
+
+    @guarded
+    def end_step(self) -> None:
+        step = self.step
+        if step.summary is None and step.recorded and step.segments:
+            step.summary = step.summarise()
+        if step.summary is not None or step.origin is not None:
+            self._emit(step.summary or Summary(StepRecord(step.number, detailed=False)))
+        release(step.segments)
+        self.passes.forget()
+        self._begin(step.number + 1)
+
+    @guarded
+    def call_starts(self, part: Part | None) -> None:
+        if part is not None:
+            self.placement.entries.add(part)
+        if self.step.segments:
+            self._drop_cleared_passes()
+
+    @guarded
+    def backward_starts(self) -> None:
+        step = self.step
+        if step.segments:
+            self._drop_cleared_passes()
+        if step.detailed:
+            step.found_clear.update(optimizer for optimizer, s in self._sentinels.items() if s.is_clear())
+
+    def backward_ends(self, segment: Segment) -> None:
+        self._take_segment(segment)
+        if not self._optimizers:
+            self._gradients_ready(None)
+            self._finish_optimizer(None)
+
+    @guarded
+    def _take_segment(self, segment: Segment) -> None:
+        step = self.step
+        step.add(segment)
+        for sentinel in self._sentinels.values():
+            if sentinel.gradient is None and (step.recorded or len(self._sentinels) == 1):
+                sentinel.choose(self._order)
+            sentinel.note_backward_end()
+        self._totals = [sentinel.total() for sentinel in self._sentinels.values()]
+        if step.recorded:
+            with torch_private.unobserved():
+                step.latest_squares = weight_gradients(self._gauge, self._survey.selected)
+        if self.passes.tracing:
+            step.tracer, self.passes.tracer = self.passes.tracer, None
+            self.passes.tracing = False
+
+    def _drop_cleared_passes(self) -> None:
+        step = self.step
+        cleared = [state for sentinel in self._sentinels.values() if (state := sentinel.was_cleared()) is not None]
+        if len(step.segments) > step.claimed and cleared and all(cleared):
+            self._skip(overflowed=not all_finite(self._totals) or not step.gradients_are_finite())
+
+    def _skip(self, *, overflowed: bool) -> None:
+        """Forget passes that no optimizer used. After an overflow that is a gradient scaler at work."""
+        step = self.step
+        if overflowed:
+            self.skipped += 1
+            if not self._non_finite:
+                self._report_hopeless_skip()
+        step.discard_unclaimed()
+        if step.traced and not step.claimed and overflowed:
+            self.passes.tracing = not step.replayed and not self._non_finite
+
+    def _report_hopeless_skip(self) -> None:
+        """A smaller scale cures an overflow in the backward pass, but nothing else."""
+        step, hopeless = self.step, self.skipped == SKIPS_REPORTED_AT
+        if hopeless or (self._last_detailed is None and self.skipped == 1):
+            found = step.investigate(backward=hopeless)
+        else:
+            found = origin.origin_without_replay(step.calls())
+        if found is not None:
+            step.origin, step.scale_known = found, False
+            self._emit(step.summarise() if step.recorded else Summary(StepRecord(step.number, detailed=False)))
+            step.origin, step.scale_known = None, True
+
+    def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._gradients_ready(optimizer)
+            return None
+        pending = [optimizer]
+
+        def evaluate(*closure_args: Any, **closure_kwargs: Any) -> Any:
+            """Only the first evaluation is at the step's own weights; a line search makes more."""
+            loss = closure(*closure_args, **closure_kwargs)
+            if pending:
+                self._gradients_ready(pending.pop())
+                self.passes.listening = False
+            return loss
+
+        return (
+            (args, {**kwargs, "closure": evaluate}) if "closure" in kwargs else ((args[0], evaluate, *args[2:]), kwargs)
+        )
+
+    def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self.passes.listening = self._attached
+        self._finish_optimizer(optimizer)
+
+    @guarded
+    def _gradients_ready(self, optimizer: Optimizer | None) -> None:
+        step = self.step
+        flag = optimizer and torch_private.fused_step_overflowed(optimizer)
+        if optimizer is None and self._may_be_scaled():
+            self._overflowed = not all_finite(self._totals) or not step.gradients_are_finite()
+        else:
+            self._overflowed = flag is not None and bool(flag)
+        if self._overflowed:
+            self._skip(overflowed=True)
+        elif step.segments:
+            self.skipped = self._empty_steps = 0
+            self._examine(optimizer)
+        elif step.recorded and self._last_detailed is None:
+            self._report_empty_step()
+
+    def _examine(self, optimizer: Optimizer | None) -> None:
+        """The last look at the step before its weights change."""
+        step, sentinel = self.step, self._sentinels[optimizer]
+        step.claimed = len(step.segments)
+        if step.recorded:
+            self._read_scale(optimizer)
+            step.take_gradients(optimizer)
+            step.piled |= step.detailed and optimizer is not None and optimizer not in step.found_clear
+            if self._is_last(optimizer) or (step.replayed and step.summary is None):
+                step.summary = step.summarise()
+            finite = step.summary.is_finite() if step.summary else step.gradients_are_finite()
+            if step.detailed and optimizer is not None:
+                with torch_private.unobserved():
+                    step.updates.before(optimizer, self._survey.selected)
+        else:
+            finite = self._non_finite or all_finite(self._totals if len(self._totals) == 1 else [sentinel.total()])
+        if not finite and step.origin is None:
+            step.origin = Origin("unknown") if self._non_finite else step.investigate()
+
+    def _finish_optimizer(self, optimizer: Optimizer | None) -> None:
+        if not self._overflowed:
+            self._count(optimizer)
+        self._client.after_step()
+
+    @guarded
+    def _count(self, optimizer: Optimizer | None) -> None:
+        step, is_last = self.step, self._is_last(optimizer)
+        if step.detailed:
+            with torch_private.unobserved():
+                step.updates.after()
+        if optimizer is not None:
+            if optimizer in step.stepped:
+                self._awaited.intersection_update(step.stepped)
+            self._awaited.add(optimizer)
+            step.stepped.append(optimizer)
+        if is_last and self.ends_own_steps:
+            self.end_step()
+
+    def _is_last(self, optimizer: Optimizer | None) -> bool:
+        """A step ends once each optimizer has stepped, or when one steps again while others idle."""
+        stepped = self.step.stepped
+        return optimizer is None or optimizer in stepped or self._awaited <= {*stepped, optimizer}
+
+    def _may_be_scaled(self) -> bool:
+        return self._scaler is not None or any(call.autocast is torch.float16 for call in self.step.calls())
+
+    def _read_scale(self, optimizer: Optimizer | None) -> None:
+        step = self.step
+        if optimizer is not None and self._scaler is None:
+            self._scaler = optimizers.calling_scaler()
+        if self._scaler is not None and self._scaler.is_enabled():
+            device = next(self._survey.model.parameters()).device
+            step.scale = self._gauge.number(self._scaler.scale(torch.ones((), device=device)))
+        elif optimizer is None and self._scaler is None and self._may_be_scaled():
+            step.scale_known = False
+            self._client.note("Gradient norms are left out, as the loss may be scaled: pass scaler= or the optimizer.")
+
+    def _report_empty_step(self) -> None:
+        self._empty_steps += 1
+        if self._empty_steps != EMPTY_STEPS_REPORTED_AT:
+            return
+        step, call = self.step, self.passes.latest
+        if call is None:
+            self._client.note(
+                "The optimizer steps, but no call of the model is seen. If it is called inside a compiled function, "
+                "wrap that with watcher.track(function)."
+            )
+        else:
+            step.segments, step.tracer = [Segment([call])], self.passes.tracer
+            step.take_gradients(None)
+            step.summary = step.summarise()
+
+    def _emit(self, summary: Summary) -> None:
+        step = self.step
+        step.updates.fill(summary.tallies)
+        record = replace(summary.record, step=step.number, origin=step.origin, skipped_steps=self.skipped)
+        spoilt = next((n for n, t in summary.tallies.items() if not math.isfinite(t.update_squares or 0.0)), None)
+        if spoilt is not None and record.origin is None:
+            record = replace(record, origin=Origin("update", spoilt))
+        if record.detailed and self._optimizers:
+            facts = optimizers.facts(self._optimizers, self._survey.parts.values())
+            extras = {"gradients_piled": step.piled, "rounded_away": step.updates.rounded_away()}
+            record = replace(record, optimizer=replace(facts, has_state=self._had_stepped, **extras))  # type: ignore[arg-type]
+        summary.record, samples, summary.samples = record, summary.samples, {}
+        if samples:
+            self._client.on_samples(step.number, samples)
+        record = summary.finish() if self.ranks is None else self.ranks.merge(summary)
+        self._non_finite = record.origin is not None
+        if record.detailed:
+            if self._last_detailed is None and record.layers:
+                self._order = [self._survey.parts[name] for name in record.layers] + list(self._order)
+                for sentinel in self._sentinels.values():
+                    sentinel.choose(self._order)
+            self._last_detailed = step.number
+        self._client.on_record(record)
+
+    def _begin(self, number: int) -> None:
+        if self.step.recorded:
+            self._gauge.next_step()
+        self.step = Step(number, self._survey, self._gauge, self._client.note)
+        self._rearm()
+
+    @guarded
+    def _rearm(self) -> None:
+        step, passes, last = self.step, self.passes, self._last_detailed
+        step.recorded = last is None or self._schedule.records(step.number)
+        step.detailed = last is None or (step.recorded and self._schedule.is_detailed(step.number, last))
+        step.traced = last is None or (step.detailed and self._client.wants_dataflow())
+        self.placement.place(layers=step.recorded, everything=step.traced)
+        step.replayed = self.placement.compiled
+        passes.measuring = step.recorded and not step.replayed
+        passes.tracing = step.traced and not step.replayed
+        passes.detailed, passes.keeps_gradients = step.detailed, step.recorded and step.replayed
+        passes.sampled = step.sampled = step.recorded and self._histograms
+        self._gauge.careful |= step.traced
+
+    start = _rearm

@@ -1,0 +1,30 @@
+"""Which steps are recorded, and which of those in detail."""
+
+from __future__ import annotations
+
+DETAIL_GAP = 50
+"""Secondary figures cost more than the others together, and change slowly."""
+OPENING_STEPS = 4
+
+
+def is_default_step(step: int) -> bool:
+    """0, 1, 2, 4 ... 32, then every 50th up to 5,000, then every 500th."""
+    if step <= 32:
+        return step & (step - 1) == 0
+    return step % (50 if step <= 5000 else 500) == 0
+
+
+class Schedule:
+    def __init__(self, every: int | None) -> None:
+        if every is not None and (isinstance(every, bool) or not isinstance(every, int)):
+            raise TypeError(f"every must be a whole number of steps or None, not {every!r}")
+        if every is not None and every < 1:
+            raise ValueError(f"every must be at least 1, not {every}; None records on the default schedule")
+        self._every = every
+
+    def records(self, step: int) -> bool:
+        return is_default_step(step) if self._every is None else step % self._every == 0
+
+    def is_detailed(self, step: int, last_detailed: int) -> bool:
+        """For a step that is recorded."""
+        return step <= OPENING_STEPS or is_default_step(step) or step - last_detailed >= min(DETAIL_GAP, last_detailed)

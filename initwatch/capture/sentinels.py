@@ -1,0 +1,66 @@
+"""One small gradient for each optimizer, which stands for all the others between recorded steps."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from initwatch.capture import torch_private
+from initwatch.capture.optimizers import held
+from initwatch.capture.survey import Part
+from initwatch.capture.tensors import local_values
+
+SMALL = 1 << 16
+"""Summing this many values takes a few microseconds."""
+
+
+class Sentinel:
+    """A NaN made anywhere in a pass flows back to the first layers, so one of their gradients shows it."""
+
+    def __init__(self, optimizer: Optimizer | None) -> None:
+        self._optimizer = optimizer
+        self._parameter: Tensor | None = None
+        self._left: tuple[weakref.ref[Tensor], int] | None = None
+
+    @property
+    def gradient(self) -> Tensor | None:
+        return None if self._parameter is None else self._parameter.grad
+
+    def choose(self, parts: Iterable[Part]) -> None:
+        """`parts` come in execution order where that is known."""
+        holding = None if self._optimizer is None else set(map(id, held([self._optimizer])))
+        parameters = (p for part in parts for p in sorted(part.parameters(), key=Tensor.numel))
+        usable = [p for p in parameters if p.grad is not None and (holding is None or id(p) in holding)]
+        self._parameter = next((p for p in usable[:4] if p.numel() <= SMALL), next(iter(usable), self._parameter))
+
+    def total(self) -> Tensor | None:
+        if (gradient := self.gradient) is None:
+            return None
+        values = local_values(gradient)
+        return values.sum(dtype=torch.float32 if values.element_size() < 4 else None)
+
+    def note_backward_end(self) -> None:
+        gradient = self.gradient
+        self._left = None if gradient is None else (weakref.ref(gradient), torch_private.version(gradient))
+
+    def was_cleared(self) -> bool | None:
+        """Since the last backward pass ended; None if that gave it no gradient."""
+        if self._left is None:
+            return None
+        gradient = self.gradient
+        untouched = gradient is not None and self._left[0]() is gradient
+        if untouched and gradient is not None and self._left[1] == torch_private.version(gradient):
+            return False
+        return self.is_clear()
+
+    def is_clear(self) -> bool:
+        return self.gradient is None or not bool(local_values(self.gradient).any())
+
+
+def all_finite(totals: Sequence[Tensor | None]) -> bool:
+    return all(total is None or math.isfinite(abs(total.item())) for total in totals)

@@ -1,0 +1,147 @@
+"""One step while it is under way: its passes, and the summary that is made of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from initwatch.capture import origin, ranks
+from initwatch.capture.calls import Call
+from initwatch.capture.gauge import Gauge, Number, read_sum
+from initwatch.capture.meter import weight_gradients
+from initwatch.capture.optimizers import Updates, held
+from initwatch.capture.passes import Segment
+from initwatch.capture.summary import Summary, readings_of, summarise
+from initwatch.capture.survey import Survey
+from initwatch.capture.torch_private import unobserved
+from initwatch.capture.tracer import Tracer
+from initwatch.capture.trial import add_dataflow, run_trial
+from initwatch.records import Origin, StepRecord
+
+KEPT_INPUT_BYTES = 64 << 20
+"""Of earlier micro-batches, for finding a NaN in a step that is not recorded."""
+KEPT_LOSSES = 4096
+
+
+class Step:
+    def __init__(self, number: int, survey: Survey, gauge: Gauge, note: Callable[[str], None]) -> None:
+        self.number = number
+        self.recorded = self.detailed = self.traced = self.sampled = self.replayed = False
+        self.segments: list[Segment] = []
+        self.claimed = 0
+        """How many of the segments an optimizer has already stepped on."""
+        self.stepped: list[Optimizer] = []
+        self.found_clear: set[Optimizer | None] = set()
+        self.piled = False
+        self.latest_squares: dict[int, Number] = {}
+        self.stepped_squares: dict[int, Number] = {}
+        """As they stood when their own optimizer stepped: a later pass may add to them."""
+        self.scale: Number = 1.0
+        self.scale_known = True
+        self.tracer: Tracer | None = None
+        self.losses: list[Tensor | float] = []
+        self.batches: list[Any] = []
+        self.origin: Origin | None = None
+        self.summary: Summary | None = None
+        self.updates = Updates(gauge)
+        self._losses_before_backward = 0
+        self._survey, self._gauge, self._note = survey, gauge, note
+
+    def calls(self) -> list[Call]:
+        return sorted({call for segment in self.segments for call in segment.calls}, key=lambda call: call.order)
+
+    def observe(self, loss: Tensor | float | None, batch: Any) -> None:
+        if loss is not None:
+            self.losses = [*self.losses[-KEPT_LOSSES:], loss.detach() if isinstance(loss, Tensor) else float(loss)]
+        if batch is not None:
+            self.batches = [*self.batches[-len(self.segments) :], batch] if self.segments else [batch]
+
+    def add(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self._losses_before_backward = len(self.losses)
+        if len(self.segments) > 2 and not self.recorded:
+            size = sum(t.numel() * t.element_size() for call in segment.calls for t in call.inputs())
+            kept = max(KEPT_INPUT_BYTES // max(size, 1 << 16), 2)
+            del self.segments[:-kept], self.batches[:-kept]
+            self.claimed = min(self.claimed, len(self.segments) - 1)
+
+    def discard_unclaimed(self) -> None:
+        """Their gradients were cleared before any optimizer used them."""
+        release(self.segments[self.claimed :])
+        del self.segments[self.claimed :]
+        if not self.claimed:
+            del self.losses[: self._losses_before_backward]
+            self._losses_before_backward = 0
+
+    def take_gradients(self, optimizer: Optimizer | None) -> None:
+        if not self.latest_squares:  # they came from `autograd.grad`, and were assigned after the backward pass
+            with unobserved():
+                self.latest_squares = weight_gradients(self._gauge, self._survey.selected)
+        if optimizer is not None:
+            own = map(id, held([optimizer]))
+            self.stepped_squares |= {key: self.latest_squares[key] for key in own if key in self.latest_squares}
+
+    def gradients_are_finite(self) -> bool:
+        """As far as they were measured."""
+        return math.isfinite(read_sum(self.latest_squares.values()) or 0.0)
+
+    def summarise(self) -> Summary:
+        """Call before the weights change, as a compiled step is measured by running it again."""
+        losses = [self._gauge.number(x.float().mean()) if isinstance(x, Tensor) else x for x in self.losses]
+        record = StepRecord(self.number, detailed=self.detailed)
+        squares = self.latest_squares | self.stepped_squares
+        with unobserved():
+            summary = summarise(record, self._gauge, self.segments, squares, self.scale)
+        if self.replayed:
+            summary = self._replay(summary, squares)
+        else:
+            add_dataflow(summary, self._survey, self.tracer, self.scale)
+        if losses and (total := read_sum(losses)) is not None:
+            summary.record = replace(summary.record, loss=total / len(losses))
+        summary.scale_known = self.scale_known
+        return summary
+
+    def investigate(self, *, backward: bool = True) -> Origin | None:
+        """Call before the weights change. Without `backward`, None means that the forward passes are finite."""
+        found = origin.investigate(self._survey, self.calls(), self._note, backward=backward)
+        return found and origin.with_batch(found, self.batches or None)
+
+    def _replay(self, real: Summary, squares: dict[int, Number]) -> Summary:
+        """Layers' figures come from the replay; the weights' gradients are the real step's."""
+        groups = [sorted(s.calls, key=lambda call: call.order) for s in self.segments]
+        once = {call: index for index, group in reversed(list(enumerate(groups))) for call in group}
+        groups = [[call for call in group if once[call] == index] for index, group in enumerate(groups)]
+        try:
+            if self._survey.is_sharded():
+                raise origin.WouldCommunicate("its weights are sharded")
+            with origin.NoCollectives() if ranks.is_distributed() else nullcontext():
+                record = replace(real.record, replayed=True)
+                summary = run_trial(
+                    self._survey,
+                    list(filter(None, groups)),
+                    record,
+                    trace=self.traced,
+                    sampled=self.sampled,
+                    scale=self.scale,
+                )
+        except Exception as error:
+            self._note(f"The layers of this compiled model cannot be measured, as it cannot be run again: {error}")
+            return real
+        summary.take_weight_gradients([self._survey.parts[name] for name in summary.tallies], squares, self.scale)
+        return summary
+
+
+def release(segments: list[Segment]) -> None:
+    """A call can outlive its step, in a graph that is used again. It must not bring old gradients along."""
+    for reading in readings_of(segments):
+        reading.gradients.clear()
+    for segment in segments:
+        for call in segment.calls:
+            call.gradient_sums.clear()
+            call.output_gradients.clear()

@@ -1,0 +1,102 @@
+"""Turn a step's passes into sums, and sums into a record."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from initwatch.capture.gauge import Gauge, Number, read, read_sum
+from initwatch.capture.meter import Pool, Reading, histogram_samples
+from initwatch.capture.passes import Segment
+from initwatch.capture.survey import Part, Survey
+from initwatch.capture.tally import Tally, figures
+from initwatch.capture.tensors import is_sharded, replicas
+from initwatch.dataflow import RECTIFIERS, SQUASHERS, Dataflow
+from initwatch.records import StepRecord
+
+
+@dataclass
+class Summary:
+    """A record whose layers are still sums, so that ranks can be added together."""
+
+    record: StepRecord
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    last: str | None = None
+    gradient_squares: float | None = None
+    sharded: bool = False
+    replicas: int = 1
+    """How many ranks hold each shard."""
+    scale_known: bool = True
+    samples: dict[str, Any] = field(default_factory=dict)
+    """For histograms."""
+    reached: set[int] = field(default_factory=set)
+    """The ids of the tensors that a trial pass gave a gradient."""
+
+    def take_weight_gradients(self, parts: Iterable[Part], by_id: Mapping[int, Number], scale: Number) -> None:
+        factor, without_gradient = (read(scale) or 1.0) ** 2, []
+        for part in parts:
+            weights = part.weights()
+            numbers = [by_id[id(weight)] for weight in weights if id(weight) in by_id]
+            squares = read_sum(numbers) if numbers else None
+            self.tallies[part.name].weight_gradient_squares = squares and squares / factor
+            if numbers and is_sharded(weights[0]):
+                self.sharded, self.replicas = True, replicas(weights[0])
+            elif not numbers and any(weight.requires_grad for weight in weights):
+                without_gradient.append(part.name)
+        total = read_sum(by_id.values()) if by_id else None
+        self.gradient_squares = total and total / factor
+        self.record = replace(self.record, without_gradient=tuple(without_gradient))
+
+    def finish(self) -> StepRecord:
+        known = self.gradient_squares is not None and self.scale_known
+        return replace(
+            self.record,
+            layers=figures(self.tallies, self.last, absolute=self.scale_known),
+            grad_norm=math.sqrt(self.gradient_squares or 0.0) if known else None,
+        )
+
+    def is_finite(self) -> bool:
+        return all(value is None or math.isfinite(value) for value in (self.gradient_squares, self.record.loss))
+
+
+def readings_of(segments: Sequence[Segment]) -> list[Reading]:
+    calls = sorted({call for segment in segments for call in segment.calls}, key=lambda call: call.order)
+    return [r for call in calls for r in call.readings] + [r for segment in segments for r in segment.recomputed]
+
+
+def summarise(
+    record: StepRecord, gauge: Gauge, segments: Sequence[Segment], weight_squares: Mapping[int, Number], scale: Number
+) -> Summary:
+    """`weight_squares` is by weight id. It and the segments' gradients are all `scale` times too large."""
+    readings = readings_of(segments)
+    pool = Pool(gauge, readings)
+    summary = Summary(record, pool.tallies(read(scale) or 1.0), pool.last, samples=histogram_samples(readings))
+    summary.take_weight_gradients(pool.readings, weight_squares, scale)
+    samples = [call.logits for segment in segments for call in segment.calls if call.logits is not None]
+    logits = next(filter(None, (sample.read() for sample in samples[:2])), None)
+    summary.record = replace(summary.record, logits=record.logits or logits)
+    return summary
+
+
+def learn_activations(survey: Survey, dataflow: Dataflow, tallies: Mapping[str, Tally]) -> None:
+    """Have each layer that ends in, or feeds, a functional activation report that activation's units from now on."""
+    final_nodes = {node.layer: node for node in dataflow.nodes}
+    for node in dataflow.nodes:
+        if node.operation not in {*RECTIFIERS, *SQUASHERS} or not node.inputs:
+            continue
+        owner, source = survey.parts.get(node.layer or ""), dataflow.nodes[node.inputs[0]]
+        if owner is not None and node.layer is not None and final_nodes[node.layer] is node and owner.is_layer:
+            part = owner
+            part.activation = node.operation
+        elif source.layer is not None and source.layer != node.layer and final_nodes[source.layer] is source:
+            part = survey.parts[source.layer]
+            part.feeds = node.operation
+        else:
+            continue
+        part.channels_first = node.channels_first
+        if (tally := tallies.get(part.name)) is not None:
+            tally.dead = node.dead if node.dead is not None else tally.dead
+            if node.saturated is not None and tally.saturated is None:
+                tally.saturated = node.saturated * tally.size

@@ -1,0 +1,121 @@
+"""Find the tensors in whatever a module takes or returns, and listen for their gradients."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from initwatch.capture import torch_private
+
+RUN_LENGTH = 16
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Every tensor in nested tuples, lists, mappings and dataclasses, in order."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, PackedSequence):
+        return [value.data]
+    if isinstance(value, tuple | list):
+        items: Any = value
+    elif isinstance(value, Mapping):
+        items = value.values()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    else:
+        return []
+    return [tensor for item in items for tensor in tensors_in(item)]
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """An ordinary dense tensor of real or complex numbers, with at least one."""
+    return (
+        (tensor.is_floating_point() or tensor.is_complex())
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta)
+        and not (torch_private.is_wrapper_subclass(tensor) or torch_private.is_transformed(tensor))
+        and tensor.numel() > 0
+    )
+
+
+def main_tensor(output: Any) -> Tensor | None:
+    """The tensor that stands for a module's output: the first that is not a scalar, such as a loss."""
+    if isinstance(output, Tensor):
+        return output if is_readable(output) else None
+    readable = [tensor for tensor in tensors_in(output) if is_readable(tensor)]
+    return min(readable, key=lambda tensor: tensor.dim() == 0, default=None)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def replicas(sharded: Any) -> int:
+    sizes = zip(sharded.device_mesh.shape, sharded.placements, strict=True)
+    return math.prod(size for size, placement in sizes if placement.is_replicate())
+
+
+def local_values(tensor: Tensor) -> Tensor:
+    """The numbers that this process holds of a dense, sparse or sharded tensor."""
+    if type(tensor) is not Tensor and is_sharded(tensor):
+        return tensor.detach().to_local()
+    return tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+
+
+def in_memory_order(values: Tensor) -> Tensor:
+    """Flattened without the copy that a transposed or channels-last tensor would otherwise need."""
+    if not values.is_contiguous():
+        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    return values.reshape(-1)
+
+
+def sample(tensor: Tensor, size: int) -> Tensor:
+    """A view of about `size` evenly spread values, in runs that fill a cache line; all, if there are no more."""
+    values = local_values(tensor)
+    if values.numel() <= size:
+        return values
+    stride = (values.numel() // size | 1) * RUN_LENGTH  # odd, so that it visits all of a matrix's columns
+    return in_memory_order(values).unfold(0, RUN_LENGTH, stride)
+
+
+def on_gradient(tensor: Tensor, callback: Callable[[Tensor], None], sources: Sequence[Any] = ()) -> None:
+    """Call back with the gradient of `tensor` as it is now, whatever is done to it in place later.
+
+    `sources` are the arguments that it was computed from.
+    """
+    base = torch_private.base(tensor)
+    if base is None or base.grad_fn is None or base.numel() != tensor.numel():
+        _on_node(tensor, callback)
+    elif not any(s is base or (isinstance(s, Tensor) and torch_private.base(s) is base) for s in sources):
+        # A change in place drops a view's own node from the graph. Nothing else uses this base, so it can stand in.
+        _on_node(base, callback)
+    else:
+        # Others may use the base too, so it is only the second choice.
+        answered = [-1]
+
+        def once(gradient: Tensor) -> None:
+            if answered[0] != torch_private.backward_id():
+                answered[0] = torch_private.backward_id()
+                callback(gradient)
+
+        _on_node(tensor, once)
+        _on_node(base, once)
+
+
+def _on_node(tensor: Tensor, callback: Callable[[Tensor], None]) -> None:
+    node, position = tensor.grad_fn, tensor.output_nr
+    if node is None:
+        return
+
+    def hook(gradients: Sequence[Tensor | None]) -> None:
+        gradient = gradients[position]
+        if gradient is not None:
+            callback(gradient)
+
+    node.register_prehook(hook)

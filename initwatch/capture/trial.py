@@ -1,0 +1,110 @@
+"""One fully instrumented pass that leaves the model as it was: `check()`, and the replay of a compiled step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from initwatch.capture.calls import Call, differentiable, random_gradients
+from initwatch.capture.gauge import Gauge, Number, read
+from initwatch.capture.meter import weight_gradients
+from initwatch.capture.passes import Passes, Segment
+from initwatch.capture.shadow import keep_gradients, leaves, shadowed
+from initwatch.capture.summary import Summary, learn_activations, summarise
+from initwatch.capture.survey import Part, Survey
+from initwatch.capture.taps import TapSet
+from initwatch.capture.torch_private import unobserved
+from initwatch.capture.tracer import Tracer
+from initwatch.records import StepRecord
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.segments: list[Segment] = []
+
+    def call_starts(self, part: Part | None) -> None: ...
+
+    def backward_starts(self) -> None: ...
+
+    def backward_ends(self, segment: Segment) -> None:
+        self.segments.append(segment)
+
+    def fail(self, error: Exception) -> None:
+        raise error
+
+
+def run_trial(
+    survey: Survey,
+    groups: Sequence[Sequence[Call]],
+    record: StepRecord,
+    *,
+    trace: bool,
+    sampled: bool = False,
+    scale: Number = 1.0,
+) -> Summary:
+    """Make the calls again, each group with a backward pass of its own, and fill in `record`.
+
+    Calls that kept their output gradients get those; a scalar output is the loss; any other is projected at random.
+    """
+    gauge, collector, taps = Gauge(), _Collector(), TapSet(lambda: None)
+    with shadowed(survey, copy_weights=not record.replayed), ExitStack() as stack:
+        passes = Passes(survey, gauge, collector)
+        passes.measuring, passes.detailed, passes.tracing = True, record.detailed, trace
+        passes.sampled = sampled
+        stack.callback(taps.clear)
+        for part in survey.parts.values():
+            taps.add(part.module, part, passes.on_call)
+        reached: set[int] = set()
+        for group in groups:
+            outputs = [(call, _forward(passes, call)) for call in group]
+            reached |= backward_from(outputs, stack, project=not record.replayed)
+            passes.tracing = False
+        loss = outputs[-1][1]
+        if not record.replayed and isinstance(loss, Tensor) and loss.numel() == 1:
+            record = replace(record, loss=float(loss.detach()))
+        segments = collector.segments or [Segment([passes.latest] if passes.latest else [])]
+        with unobserved():
+            summary = summarise(record, gauge, segments, weight_gradients(gauge, survey.selected), scale)
+        summary.reached = reached
+        add_dataflow(summary, survey, passes.tracer, scale)
+    return summary
+
+
+def add_dataflow(summary: Summary, survey: Survey, tracer: Tracer | None, scale: Number) -> None:
+    if tracer is not None:
+        with unobserved():
+            dataflow = tracer.finish(read(scale) or 1.0)
+            logits = (tracer.logits and tracer.logits.read()) or summary.record.logits
+        learn_activations(survey, dataflow, summary.tallies)
+        summary.record = replace(summary.record, dataflow=dataflow, logits=logits)
+
+
+def backward_from(outputs: Sequence[tuple[Call, Any]], stack: ExitStack, *, project: bool) -> set[int]:
+    """One backward pass from all the calls' outputs. Returns the ids of the leaves, whose `grad` `stack` restores."""
+    pairs: list[tuple[Tensor, Tensor]] = []
+    for call, output in outputs:
+        tensors = differentiable(output)
+        if call.output_gradients:
+            pairs += [(tensors[position], gradient) for position, gradient in call.output_gradients.items()]
+        elif project and isinstance(output, Tensor) and output.numel() == 1 and tensors:
+            pairs.append((output, torch.ones_like(output)))
+        elif project:
+            pairs += zip(tensors, random_gradients(tensors), strict=True)
+    if not pairs:
+        return set()
+    roots, gradients = zip(*pairs, strict=True)
+    reached = leaves(roots)
+    keep_gradients(reached, stack)
+    torch.autograd.backward(roots, gradients)
+    return set(map(id, reached))
+
+
+def _forward(passes: Passes, call: Call) -> Any:
+    function: Callable[..., Any] = call.function
+    with call.again() as (args, kwargs):
+        return passes.outermost(None, function, function, args, kwargs)

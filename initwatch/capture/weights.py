@@ -1,0 +1,147 @@
+"""Facts about a weight's values: their scale, their symmetry, and whether training has shaped them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from initwatch.capture.gauge import Gauge, read
+from initwatch.capture.operations import Use
+from initwatch.capture.survey import Part
+from initwatch.capture.tensors import is_readable, local_values
+from initwatch.dataflow import MATRIX_ROLES, Weight
+
+SAMPLE_ROWS, SAMPLE_COLUMNS = 128, 1024
+TRAINED_SIGMAS, UNSURE_SIGMAS = 6.0, 4.75
+"""A random matrix passes the lower mark once in a million times."""
+FEWEST_ROWS = 8
+"""With fewer, a trained matrix can pass for a random one."""
+TRAINED_GAINS = (0.03, 10.0)
+"""Training leaves no matrix far outside these, so a small one that is must be new."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    part: Part
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A tensor computed from the model's own tensors alone."""
+
+    sources: tuple[Stored, ...]
+    is_view: bool = True
+    is_linear: bool = True
+    magnitude: Stored | None = None
+
+
+def measure(gauge: Gauge, stored: Stored, use: Use, derived: Derived) -> Weight:
+    values = local_values(stored.tensor)
+    values = torch.view_as_real(values) if values.is_complex() else values
+    mean, std = _mean_and_std(gauge, values)
+    lowest, highest = map(float, torch.aminmax(values))
+    is_buffer = not isinstance(stored.tensor, torch.nn.Parameter)
+    weight = Weight(
+        stored.name,
+        stored.part.name,
+        "buffer" if is_buffer and use.role in ("other", "shift", "scale") else use.role,
+        tuple(stored.tensor.shape),
+        mean,
+        std,
+        lowest,
+        highest,
+        trainable=stored.tensor.requires_grad,
+        is_buffer=is_buffer,
+        is_narrow=values.element_size() < 4,
+        fan_in=use.fan_in,
+        fan_out=use.fan_out,
+        blocks=use.blocks,
+        unit_axis=_stored_axis(stored.tensor, use, derived),
+        multiplier=1.0 if derived.is_view else None,
+        magnitude=derived.magnitude.name if derived.magnitude else None,
+        padding_row=use.padding_row,
+    )
+    if not derived.is_view and (derived.is_linear or derived.magnitude) and weight.rms > 0:
+        weight = replace(weight, multiplier=math.hypot(*_mean_and_std(gauge, use.tensor)) / weight.rms)
+    if weight.role in MATRIX_ROLES and use.unit_axis is not None and is_readable(use.tensor):
+        rows = use.tensor.detach().movedim(use.unit_axis, 0)
+        others = sorted({1, len(rows) // 2, len(rows) - 1})
+        weight = replace(weight, identical_units=len(rows) > 3 and all(rows[0].equal(rows[i]) for i in others))
+    if weight.role in {*MATRIX_ROLES, "embedding"} and not (weight.identical_units or weight.is_constant):
+        weight = replace(weight, trained=_looks_trained(values))
+    return weight
+
+
+def idle_siblings(gauge: Gauge, used: dict[str, Weight], everything: Iterable[Stored]) -> dict[str, Weight]:
+    """Weights that did not run, where one that did differs only in its numbering: experts that got no token."""
+    by_pattern = {(_pattern(name), weight.shape): weight for name, weight in used.items() if weight.multiplier == 1}
+    found = {}
+    for stored in everything:
+        twin = by_pattern.get((_pattern(stored.name), tuple(stored.tensor.shape)))
+        if twin is not None and stored.name not in used and is_readable(stored.tensor):
+            use = Use(stored.tensor, twin.role, twin.fan_in, twin.fan_out, twin.unit_axis, twin.blocks)
+            found[stored.name] = replace(measure(gauge, stored, use, Derived((stored,))), like=twin.name)
+    return found
+
+
+def settle_training(weights: dict[str, Weight]) -> dict[str, Weight]:
+    """Vectors and small matrices cannot show training by themselves, so they take after their neighbours."""
+    matrices = {name: w for name, w in weights.items() if w.role in {*MATRIX_ROLES, "embedding"}}
+    any_trained = any(weight.trained for weight in matrices.values())
+    settled = {}
+    for name, weight in matrices.items():
+        plausible = weight.role == "embedding" or TRAINED_GAINS[0] < weight.gain < TRAINED_GAINS[1]
+        doubtful = weight.trained is None and not (any_trained and plausible)
+        settled[name] = replace(weight, trained=False) if doubtful else weight
+    by_layer = {weight.layer: weight.trained for weight in settled.values()}
+    for name, weight in weights.items():
+        if name not in settled:
+            settled[name] = replace(weight, trained=not weight.is_constant and by_layer.get(weight.layer, any_trained))
+    return {name: settled[name] for name in weights}
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
+
+
+def _mean_and_std(gauge: Gauge, tensor: Tensor) -> tuple[float, float]:
+    size, total, deviations = gauge.moments(tensor)
+    return (read(total) or 0.0) / size, math.sqrt((read(deviations) or 0.0) / size)
+
+
+def _stored_axis(stored: Tensor, use: Use, derived: Derived) -> int | None:
+    """The axis of the stored tensor that became the unit axis, whatever transposes lay between."""
+    axis, used = use.unit_axis, use.tensor
+    if axis is None or not derived.is_view:
+        return axis if used.shape == stored.shape else None
+    wanted = (used.shape[axis], used.stride(axis))
+    return next((a for a in range(stored.dim()) if (stored.shape[a], stored.stride(a)) == wanted), None)
+
+
+def _looks_trained(values: Tensor) -> bool | None:
+    """The rows of a random draw are uncorrelated, whatever its distribution; training correlates them."""
+    matrix = values.reshape(len(values), -1) if values.dim() > 1 else values[None]
+    matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+    sample = matrix[:: max(len(matrix) // SAMPLE_ROWS, 1)][:SAMPLE_ROWS, :SAMPLE_COLUMNS].float().cpu()
+    sample = sample.nan_to_num(0.0, 0.0, 0.0)
+    if len(sample.flatten()[:512].unique()) < min(sample.numel() // 2, 16) or float(sample.abs().max()) > 1e8:
+        return False  # an identity, a pattern, or leftovers in memory
+    sample = sample[sample.any(1)]
+    rows, columns = sample.shape
+    if rows < 2 or columns < 3:
+        return None
+    sample = sample / sample.abs().amax(1, keepdim=True)
+    sample = torch.nn.functional.normalize(sample - sample.mean(1, keepdim=True))
+    with torch.autocast("cpu", enabled=False):
+        overlap = float((sample @ sample.T).fill_diagonal_(0).square().sum()) * (columns - 1) / (rows * (rows - 1))
+    # For a random draw, `overlap` is chi-squared over its degrees of freedom; its cube root is close to normal.
+    variance = 4 / (9 * rows * (rows - 1))
+    sigmas = (overlap ** (1 / 3) - 1 + variance) / math.sqrt(variance)
+    return True if sigmas > TRAINED_SIGMAS else None if sigmas > UNSURE_SIGMAS or rows < FEWEST_ROWS else False

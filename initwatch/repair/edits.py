@@ -1,0 +1,58 @@
+"""One change to one tensor. The same object is applied by `fix()` and written out as code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from initwatch.dataflow import Weight
+
+
+@dataclass(frozen=True)
+class Edit:
+    weight: Weight
+    function: str
+    """Its name in torch.nn.init."""
+    options: tuple[tuple[str, float | str], ...] = ()
+    std: float | None = None
+    """Of the values that it draws."""
+    action: str | None = None
+    """The advice that it amounts to, where it follows a named scheme."""
+    blocks: int = 1
+    """Draw this many matrices side by side, each by itself."""
+    centred: bool = False
+    """Make each unit's weights sum to zero, so that an input's mean does not pass."""
+
+    @property
+    def name(self) -> str:
+        return self.weight.name
+
+    @property
+    def block_axis(self) -> int:
+        return self.weight.unit_axis or 0
+
+    @property
+    def input_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.weight.shape)) if axis != self.block_axis)
+
+    @property
+    def needs_float_copy(self) -> bool:
+        """`orthogonal_` takes neither 16-bit nor channels-last tensors."""
+        return self.function == "orthogonal_" and (self.weight.is_narrow or len(self.weight.shape) > 2)
+
+
+def rounded(value: float) -> float:
+    """Three digits, so that the code reads well and does exactly what was applied."""
+    return float(f"{value:.3g}")
+
+
+def normal(weight: Weight, std: float, action: str | None = None, distribution: str = "normal") -> Edit:
+    if distribution == "uniform":
+        bound = rounded(std * 3**0.5)
+        return Edit(weight, "uniform_", (("a", -bound), ("b", bound)), bound / 3**0.5, action)
+    return Edit(weight, "normal_", (("std", rounded(std)),), rounded(std), action)
+
+
+def filled(weight: Weight, value: float, action: str | None = None) -> Edit:
+    if value in (0, 1):
+        return Edit(weight, "ones_" if value else "zeros_", action=action)
+    return Edit(weight, "constant_", (("val", rounded(value)),), action=action)

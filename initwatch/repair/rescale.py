@@ -1,0 +1,80 @@
+"""The last resort: choose each weight's scale from the data, layer by layer, in one forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from initwatch.capture import operations, torch_private
+from initwatch.capture.calls import Call
+from initwatch.capture.operations import Operation
+from initwatch.capture.shadow import shadowed
+from initwatch.capture.survey import Survey
+from initwatch.graph import Graph
+from initwatch.repair.edits import Edit, normal
+from initwatch.repair.plans import Plan
+
+ACTIVATED_SIZE = 1.4
+"""What He initialisation gives a ReLU's input. It is also past the part of GELU and SiLU that shrinks a signal."""
+
+
+class _Leveller(TorchFunctionMode):
+    """Scales a weight at its first use until the result has its target size, and goes on from that result."""
+
+    def __init__(self, targets: dict[int, tuple[str, Tensor, float]]) -> None:
+        super().__init__()
+        self.factors: dict[str, float] = {}
+        self._targets = targets
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        op = Operation(operations.name_of(func), args, kwargs or {})
+        result = func(*args, **op.kwargs)
+        operations.describe(op, lambda value: self._key(value) in self._targets)
+        if op.kind != "dense":
+            return result
+        name, weight, target = self._targets.pop(self._key(op.uses[0].tensor))
+        size = float(result.double().square().mean().sqrt())
+        if not 0 < size < torch.inf:
+            return result
+        self.factors[name] = target / size
+        weight.mul_(target / size)
+        return func(*args, **op.kwargs)
+
+    def _key(self, value: Any) -> int:
+        base = torch_private.base(value) if isinstance(value, Tensor) else None
+        return id(value if base is None else base)
+
+
+def rescaled(survey: Survey, call: Call, graph: Graph, plan: Plan) -> Plan:
+    """`plan`, which the model must hold now, with each matrix's scale set by what it does to the batch."""
+    with shadowed(survey, copy_weights=True), torch.no_grad():
+        tensors = {name: tensor for name, _, tensor in survey.named_tensors()}
+        targets = {e.name: size for e in plan.edits if e.std and (size := _target(graph, e))}
+        leveller = _Leveller({id(tensors[name]): (name, tensors[name], size) for name, size in targets.items()})
+        with call.again() as (args, kwargs), leveller:
+            call.function(*args, **kwargs)
+    edits = (
+        _scaled(edit, leveller.factors[edit.name]) if edit.name in leveller.factors else edit for edit in plan.edits
+    )
+    return replace(plan, edits=tuple(edits))
+
+
+def _target(graph: Graph, edit: Edit) -> float | None:
+    weight = edit.weight
+    node = graph.node_of(weight)
+    if weight.role != "matrix" or node.index in graph.branch_ends or weight.name in graph.loops:
+        return None
+    follower = graph.follower(node)
+    operation = follower.activation.operation if follower.activation else None
+    if operation in ("sin", "cos"):
+        return 1 / follower.factor
+    return 0.5 if operation == "tanh" else ACTIVATED_SIZE if operation else 1.0
+
+
+def _scaled(edit: Edit, factor: float) -> Edit:
+    return replace(normal(edit.weight, (edit.std or 1.0) * factor), centred=edit.centred)

@@ -1,0 +1,45 @@
+"""One layer, or a few, far larger than the rest."""
+
+from __future__ import annotations
+
+from initwatch.dataflow import MATRIX_ROLES, Weight
+from initwatch.findings import Finding
+from initwatch.rules.phrases import layers_of, listed, number
+from initwatch.rules.situation import Situation
+
+
+def check(situation: Situation) -> Finding | None:
+    graph = situation.graph
+    culprits = {
+        w: size for w in graph.weights.values() if (size := _excess(situation, w)) and w.layer in graph.selected
+    }
+    if not culprits:
+        return None
+    worst = max(culprits, key=culprits.__getitem__)
+    message = (
+        f"Off scale: {worst.name} has size {number(worst.rms)}, about {number(culprits[worst])} times what keeps a "
+        "signal level."
+    )
+    if others := [weight.name for weight in culprits if weight is not worst]:
+        message += f" Also too large: {listed(others)}."
+    return Finding("off-scale", "warning", "init", message, layers_of(culprits), evidence={"gain": culprits[worst]})
+
+
+def _excess(situation: Situation, weight: Weight) -> float | None:
+    graph, limits = situation.graph, situation.limits
+    if weight.like or weight.multiplier is None or not weight.rms < limits.garbage:
+        return None
+    node = graph.node_of(weight)
+    if weight.role in MATRIX_ROLES and weight.gain > limits.off_scale:
+        follower = graph.follower(node)
+        source = graph.nodes[node.inputs[0]].rms if node.inputs else None
+        # Large weights are right for small inputs, and before a small constant.
+        size = weight.gain * min(follower.factor, 1.0) * min(max(source or 1.0, 1e-3) * 3, 1.0)
+        limit = limits.off_scale_normalised if follower.is_normalised or weight.trained else limits.off_scale
+    elif weight.role == "bias" and weight.name not in graph.head_weights and not weight.trained:
+        size, limit = weight.rms, limits.large_bias
+        if size > limit and graph.follower(node).is_normalised:
+            return None
+    else:
+        return None
+    return size if size > limit else None

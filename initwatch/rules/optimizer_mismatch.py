@@ -1,0 +1,29 @@
+"""An optimizer that holds other parameters than the model's."""
+
+from __future__ import annotations
+
+from initwatch.findings import Advice, Finding
+from initwatch.rules.phrases import listed
+from initwatch.rules.situation import Situation
+
+REBUILD = Advice(
+    "rebuild-optimizer",
+    "Make the optimizer last, after the model has been built, copied, wrapped or given a new head.",
+    "optimizer = type(optimizer)(model.parameters(), lr=optimizer.defaults['lr'])",
+)
+
+
+def check(situation: Situation) -> Finding | None:
+    facts, record = situation.record.optimizer, situation.record
+    if facts is None:
+        return None
+    learning = tuple(name for name in facts.outside if name in record.layers and name not in record.without_gradient)
+    # Training only a part of the model, or a prompt outside it, is deliberate: then all that is held gets a gradient.
+    if not learning or not facts.idle_strangers:
+        return None
+    message = (
+        f"Wrong optimizer: it holds {facts.idle_strangers} parameters that are not the model's and get no gradient, "
+        f"while nothing updates {listed(learning)}."
+    )
+    evidence = {"idle_parameters": facts.idle_strangers, "layers_not_updated": len(learning)}
+    return Finding("optimizer-mismatch", "error", "code", message, learning, evidence=evidence, advice=(REBUILD,))

@@ -1,0 +1,41 @@
+"""A loss that does not fall."""
+
+from __future__ import annotations
+
+from statistics import mean
+
+from initwatch.findings import Advice, Finding
+from initwatch.rules.phrases import number
+from initwatch.rules.situation import Situation, finite
+
+OVERFIT = Advice(
+    "check-data",
+    "Try to overfit one batch. If that works, check that the targets belong to the inputs; if not, try other "
+    "learning rates.",
+)
+
+
+def is_stuck(situation: Situation) -> bool:
+    """No recorded loss was ever clearly below where an untrained model lands."""
+    limits, now = situation.limits, situation.recent[-1]
+    if now.step - situation.first.step < limits.plateau_steps or situation.is_warming_up or not situation.is_fresh:
+        return False
+    early = finite(pulse.loss for pulse in situation.opening[:3])
+    if now.loss is None or not early or situation.lowest_loss is None:
+        return False
+    untrained = min(mean(early), now.chance or mean(early))
+    return untrained > 0 and situation.lowest_loss > limits.plateau * untrained
+
+
+def check(situation: Situation) -> Finding | None:
+    first, now = situation.opening[0], situation.recent[-1]
+    # Rival optimizers hold each other's loss level by design, and a pretrained model starts near its best.
+    rivals = situation.record.optimizer is not None and situation.record.optimizer.count > 1
+    if rivals or situation.is_pretrained or not is_stuck(situation):
+        return None
+    message = (
+        f"The loss does not fall: it was {number(first.loss or 0)} at step {first.step} and is {number(now.loss or 0)} "
+        f"at step {now.step}. The start, the inputs and the size of the updates all look sound."
+    )
+    evidence = {"first_loss": first.loss or 0.0, "loss": now.loss or 0.0}
+    return Finding("plateau", "warning", "unknown", message, evidence=evidence, advice=(OVERFIT,))

@@ -1,0 +1,25 @@
+"""Weights stored in a type too narrow for the optimizer's steps."""
+
+from __future__ import annotations
+
+from initwatch.findings import Advice, Finding
+from initwatch.rules.situation import Situation
+
+WIDEN = Advice(
+    "widen-precision",
+    "Keep the weights in float32, and run the forward pass under torch.autocast for speed.",
+    "model.float()",
+)
+
+
+def check(situation: Situation) -> Finding | None:
+    facts = situation.record.optimizer
+    if facts is not None and facts.eps_underflows:
+        message = "Precision too low: the optimizer's epsilon is zero in float16, so a small gradient divides by zero."
+        return Finding("precision", "error", "code", message, advice=(WIDEN,))
+    # Only if it has always been so: a decaying learning rate ends there too, with its work done.
+    lost = [pulse.rounded_away or 0.0 for pulse in (*situation.opening, *situation.recent) if pulse.learning_rate]
+    if len(situation.recent) < 4 or min(lost, default=0.0) <= situation.limits.rounded_away or situation.is_warming_up:
+        return None
+    message = f"Precision too low: rounding to 16 bits undoes the update of {lost[-1]:.0%} of the weights."
+    return Finding("precision", "warning", "code", message, evidence={"rounded_away": lost[-1]}, advice=(WIDEN,))

@@ -1,0 +1,27 @@
+"""Residual blocks with no norm, each adding about as much as it receives."""
+
+from __future__ import annotations
+
+from initwatch.findings import Finding
+from initwatch.graph import ratio
+from initwatch.rules.gains import Chain
+from initwatch.rules.phrases import layers_of, number
+from initwatch.rules.situation import Situation
+
+
+def check(situation: Situation) -> Finding | None:
+    graph = situation.graph
+    for trunk in graph.trunks:
+        blocks = [s for s in trunk if not s.is_normalised and any(n.index in graph.residual_sums for n in s.nodes)]
+        chain = Chain.of(blocks, lambda stage: ratio(stage.end.rms, stage.start.rms)).fresh(graph)
+        if len(chain.stages) < 3 or chain.without_weakest < situation.limits.residual_growth:
+            continue
+        if (chain.stages[-1].end.rms or 0.0) > situation.limits.residual_growth:
+            message = (
+                f"Residual growth: each of {len(chain.stages)} blocks multiplies the stream by "
+                f"{number(chain.typical)}, {number(chain.total)} in all. With no norm, a branch must start much smaller than its skip."
+            )
+            layers = layers_of(n for stage in chain.stages for n in stage.weighted if n.index in graph.branch_ends)
+            evidence = {"gain_per_block": chain.typical, "growth": chain.total}
+            return Finding("residual-growth", "warning", "init", message, layers, evidence=evidence)
+    return None

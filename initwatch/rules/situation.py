@@ -1,0 +1,136 @@
+"""What a rule looks at: the latest record, the first one, and a short history."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import median
+
+from initwatch.findings import Cause
+from initwatch.graph import Graph, Stage
+from initwatch.records import LayerStats, StepRecord
+from initwatch.rules.thresholds import Thresholds
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A detailed step in a few numbers."""
+
+    step: int
+    learning_rate: float | None
+    loss: float | None
+    """A classifier's cross-entropy, which can be set against chance; or else the loss as observed."""
+    chance: float | None
+    """The loss of a uniform guess, for a classifier."""
+    largest_std: float | None
+    output_gradient: float | None
+    update: float | None
+    """The median layer's change, over the size of a sound weight."""
+    largest_update_ratio: float | None
+    first_ratio: float | None
+    rounded_away: float | None
+
+
+@dataclass
+class Situation:
+    record: StepRecord
+    first: StepRecord
+    limits: Thresholds
+    is_fresh: bool
+    """The first record saw the weights before any training in this run."""
+    opening: list[Pulse] = field(default_factory=list)
+    """The first few pulses."""
+    recent: Sequence[Pulse] = ()
+    """The last few, this record's included."""
+    peak_update: float = 0.0
+    peak_update_ratio: float = 0.0
+    lowest_loss: float | None = None
+    """Since the first few steps."""
+
+    @property
+    def graph(self) -> Graph:
+        """The latest dataflow, which only the rules for the start may ask for."""
+        assert self.record.dataflow is not None
+        return self.record.dataflow.graph
+
+    @property
+    def first_graph(self) -> Graph | None:
+        return self.first.dataflow.graph if self.first.dataflow else None
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Also when the optimizer is not known, as the limits for adaptive ones are the lenient ones."""
+        return self.first.optimizer is None or self.first.optimizer.adaptive
+
+    @property
+    def vanishing_limit(self) -> float:
+        return self.limits.vanishing_adaptive if self.is_adaptive else self.limits.vanishing
+
+    @cached_property
+    def large_input(self) -> Stage | None:
+        """A first stage that hands on, or is saturated by, inputs far larger than 1."""
+        for first, *_ in self.first_graph.trunks if self.first_graph else ():
+            sizes = [first.start.rms or 0.0, max((node.rms or 0.0) * 2 for node in first.weighted)]
+            if min(sizes) > self.limits.suspect_inputs and not (first.is_normalised and (first.end.rms or 0) < 3):
+                return first
+        return None
+
+    @property
+    def is_pretrained(self) -> bool:
+        weights = self.first_graph.weights.values() if self.first_graph else ()
+        return not self.is_fresh or any(weight.trained for weight in weights)
+
+    @property
+    def is_solved(self) -> bool:
+        first, now = self.opening[0], self.recent[-1]
+        if now.loss is not None and first.loss is not None:
+            return now.loss < self.limits.solved * (now.chance or first.loss)
+        return (now.output_gradient or 0.0) < self.limits.solved * (first.output_gradient or 0.0)
+
+    @property
+    def is_warming_up(self) -> bool:
+        rates = [pulse.learning_rate or 0.0 for pulse in self.recent[-2:]]
+        return rates[-1] > rates[0] or rates[-1] == 0 == max(pulse.learning_rate or 0.0 for pulse in self.opening)
+
+    def blame_for_damage(self) -> Cause:
+        """For a run that started soundly and has come to harm."""
+        if self.large_input is not None:
+            return "data"
+        return "learning-rate" if self.peak_update > self.limits.large_update else "unknown"
+
+
+def pulse_of(record: StepRecord, graph: Graph | None) -> Pulse:
+    layers = record.layers
+    last = next((stats for stats in reversed(list(layers.values())) if stats.grad_norm is not None), LayerStats())
+    updates = []
+    for weight in graph.weights.values() if graph else ():
+        if weight.role in ("matrix", "recurrent") and (change := layers.get(weight.layer, LayerStats()).update_ratio):
+            # A tiny weight is replaced by any step at all, and comes to no harm.
+            updates.append(change * min(weight.gain, 1.0))
+    first_layer = first_trunk_layer(graph, layers)
+    logits, optimizer = record.logits, record.optimizer
+    return Pulse(
+        record.step,
+        optimizer.learning_rate if optimizer else None,
+        logits.loss if logits else record.loss,
+        math.log(logits.classes) if logits else None,
+        max(finite(stats.activation_std for stats in layers.values()), default=None),
+        last.grad_norm,
+        median(sizes) if (sizes := finite(updates)) else None,
+        max(finite(stats.update_ratio for stats in layers.values()), default=None),
+        None if first_layer is None else layers[first_layer].grad_norm_ratio,
+        optimizer.rounded_away if optimizer else None,
+    )
+
+
+def first_trunk_layer(graph: Graph | None, layers: Mapping[str, LayerStats]) -> str | None:
+    """The earliest layer on the trunk that a gradient is computed for."""
+    stages = graph.trunks[0] if graph and graph.trunks else []
+    names = (stage.weighted[0].layer or "" for stage in stages if stage.is_plain or stage is stages[0])
+    return next((name for name in names if name in layers and layers[name].grad_norm_ratio is not None), None)
+
+
+def finite(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None and math.isfinite(value)]

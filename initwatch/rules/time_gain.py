@@ -1,0 +1,41 @@
+"""A recurrent matrix that amplifies at every time step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from statistics import median
+
+from initwatch.dataflow import Node
+from initwatch.findings import Finding
+from initwatch.graph import Graph, ratio
+from initwatch.rules.phrases import layer, layers_of, number
+from initwatch.rules.situation import Situation
+
+
+def check(situation: Situation) -> Finding | None:
+    graph, limits = situation.graph, situation.limits
+    for node, gain, steps in _gains(graph):
+        limit = limits.time_gain * (1 if graph.is_fresh([node]) else limits.trained_allowance)
+        if gain > limit and node.layer in graph.selected:
+            each = gain ** (1 / max(steps - 1, 1))
+            message = (
+                f"Gain through time: in {layer(node.layer)} a gradient grows {each:.3g} times with each step back, "
+                f"{number(gain)} times over {steps} steps."
+            )
+            evidence = {"gain_per_step": each, "gain": gain, "time_steps": steps}
+            return Finding("gain-through-time", "warning", "init", message, layers_of([node]), evidence=evidence)
+    return None
+
+
+def _gains(graph: Graph) -> Iterator[tuple[Node, float, int]]:
+    for node in graph.nodes:
+        if node.time_gain is not None:
+            yield node, node.time_gain, node.time_steps
+    for uses in graph.loops.values():
+        steps = [gain for early, late in pairwise(uses) if (gain := ratio(early.grad_norm, late.grad_norm))]
+        if len(steps) >= 3:
+            # The median step, since a loss at every step, or padding at the end, makes single steps jump.
+            growth = min(math.log(median(steps)) * len(steps), sum(map(math.log, steps)), 700.0)
+            yield uses[0], math.exp(growth) / math.sqrt(len(steps)), len(steps) + 1

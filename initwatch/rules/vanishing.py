@@ -1,0 +1,66 @@
+"""The signal, or the gradient, shrinks layer by layer until the first layers cannot learn."""
+
+from __future__ import annotations
+
+from initwatch.findings import Finding
+from initwatch.graph import Stage
+from initwatch.rules import gains
+from initwatch.rules.dead_units import dead_nodes
+from initwatch.rules.gains import Chain
+from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, number, typical_stage
+from initwatch.rules.situation import Situation, first_trunk_layer
+from initwatch.zeros import stuck_weights
+
+
+def at_start(situation: Situation) -> Finding | None:
+    graph = situation.graph
+    for trunk in graph.trunks:
+        chains = [Chain.of(trunk, gain).watched(graph) for gain in (gains.forward, gains.backward)]
+        if fading := [chain for chain in chains if fades(chain, situation)]:
+            return _fading(situation, trunk, fading[0], is_forward=fading[0] is chains[0])
+        silent = next((stage for stage in trunk if stage.forward_gain == 0), None)
+        if silent is not None and (stuck_weights(graph) or dead_nodes(situation)):
+            blocked = layer(silent.weighted[0].layer)
+            message = f"Vanishing gradients: no signal gets past {blocked}, so no gradient gets back through it."
+            return Finding("vanishing", "error", "init", message, layers_of(silent.weighted), evidence={"gain": 0.0})
+    return None
+
+
+def fades(chain: Chain, situation: Situation) -> bool:
+    """Trained stages are only asked not to make up for the fresh ones."""
+    fresh = max(chain.fresh(situation.graph).without_weakest, chain.without_weakest)
+    return fresh < situation.vanishing_limit or chain.without_weakest < situation.limits.vanishing_trained
+
+
+def in_mid_run(situation: Situation) -> Finding | None:
+    ratios, limit = [pulse.first_ratio for pulse in situation.recent[-3:]], situation.limits.faded
+    was_open = not situation.is_fresh or any((pulse.first_ratio or 0) > limit for pulse in situation.opening)
+    if len(ratios) < 3 or not was_open or not all(r is not None and r < limit for r in ratios) or situation.is_solved:
+        return None
+    name, cause = first_trunk_layer(situation.first_graph, situation.record.layers) or "", situation.blame_for_damage()
+    share = ratios[-1] or 0.0
+    message = f"Vanishing gradients: {layer(name)} gets {number(share)} of the last layer's gradient. "
+    evidence = {"grad_norm_ratio": share}
+    advice = damage_advice(cause)
+    return Finding(
+        "vanishing", "warning", cause, message + damage_reason(cause), (name,), evidence=evidence, advice=advice
+    )
+
+
+def _fading(situation: Situation, trunk: list[Stage], chain: Chain, *, is_forward: bool) -> Finding:
+    shrinking = chain.only(lambda _, gain: gain < 0.95)
+    what = "signal" if is_forward else "gradient"
+    evidence = {"gain_per_layer": shrinking.typical, f"{what}_gain": chain.total}
+    name = first_trunk_layer(situation.graph, situation.record.layers)
+    share = None if name is None else situation.record.layers[name].grad_norm_ratio
+    if share and share < situation.limits.vanishing * 10:
+        evidence["grad_norm_ratio"] = share
+        symptom = f"Vanishing gradients: {layer(name)} gets {number(share)} of the last layer's gradient."
+    else:
+        symptom = f"Vanishing {what}: {number(chain.total)} of it is left after {len(chain.stages)} layers."
+    first = shrinking.stages[0]
+    onset = "" if first in trunk[:2] else f", from {layer(first.weighted[0].layer)} on"
+    stage = typical_stage(shrinking.stages, situation.record)
+    message = f"{symptom} Each {stage} passes on {number(shrinking.typical)} of the {what}{onset}."
+    layers = layers_of(node for stage in shrinking.stages for node in stage.weighted)
+    return Finding("vanishing", "warning", "init", message, layers, evidence=evidence)
