@@ -17,7 +17,7 @@ from outputs import digits, serving  # noqa: E402
 STEPS = 1001
 # Each picture ends under the last part that it is to show.
 PICTURES = {"tab.png": ("light", ".iw-profiles"), "tab-dark.png": ("dark", "[data-part=table]")}
-WIDTH, MARGIN = 1360, 20
+WIDTH, MARGIN = 1360, 22
 
 
 def main():

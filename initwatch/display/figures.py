@@ -84,7 +84,7 @@ def depth_profile(figure: str, axis: Sequence[str], runs: Mapping[str, Mapping[s
                     )
                 )
 
-    ticks = sorted({round(tick) for tick in np.linspace(0, len(axis) - 1, TICKS)}) if axis else []
+    ticks = list(range(0, len(axis), len(axis) // TICKS + 1))
     pad = max(0.5, len(axis) / 100)
     layout = _layout(
         height=320,

@@ -15,6 +15,7 @@ from initwatch.display.text import (
     circumstances,
     evidence_items,
     figure_text,
+    first_sentence,
     layer_label,
     layer_list,
     printable,
@@ -26,8 +27,8 @@ from initwatch.records import FIGURES
 from initwatch.report import Report
 
 PROFILES = {
-    "activation_std": "the spread of each layer's output",
-    "grad_norm_ratio": "each layer's gradient over the last layer's",
+    "activation_std": "of each layer's output",
+    "grad_norm_ratio": "relative to the last layer's",
 }
 SIGNS = {"error": "✕", "warning": "!", "ok": "✓", "empty": "?"}
 LONGEST_TITLE = 48
@@ -131,7 +132,7 @@ def _finding_html(index: int, finding: Finding) -> str:
     facts = {
         "Layers": escape(layer_list(finding.layers)),
         "Evidence": " ".join(f"<code>{escape(item)}</code>" for item in evidence_items(finding)),
-        "Leads to": "<br>".join(escape(symptom.message) for symptom in finding.consequences),
+        "Leads to": "<br>".join(escape(first_sentence(symptom.message)) for symptom in finding.consequences),
         "Manual": escape(finding.page or ""),
     }
     return (

@@ -16,6 +16,7 @@ from initwatch.findings import Finding
 from initwatch.report import Report
 
 MAX_SPANS = 40
+BRIDGED_GAP = 2  # the norm and the activation between two weight layers
 
 
 def overview(findings: Sequence[Finding], axis: Sequence[str], steps: Sequence[int]) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def overview(findings: Sequence[Finding], axis: Sequence[str], steps: Sequence[i
                 "key": f"{finding.rule} {finding.step} {finding.rank}",
                 "step": finding.step,
                 "positions": positions,
-                "spans": _spans(positions, len(axis) // MAX_SPANS),
+                "spans": _spans(positions, max(len(axis) // MAX_SPANS, BRIDGED_GAP)),
             }
         )
     alarms = active_alarms(findings)
@@ -52,7 +53,7 @@ def figure_data(figure: Figure) -> dict[str, Any]:
 
 
 def _spans(positions: Sequence[int], bridged_gap: int) -> list[list[int]]:
-    """First and last of each stretch. Small gaps are bridged, as hundreds of shapes would be slow to draw."""
+    """First and last of each stretch. Small gaps are bridged, as stripes are hard on the eye and slow to draw."""
     spans: list[list[int]] = []
     for position in positions:
         if spans and position - spans[-1][1] <= bridged_gap + 1:

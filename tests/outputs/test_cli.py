@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from outputs import digits
 from outputs.synthetic import HE, names, vanishing, write_run
 
 from initwatch.cli import main
@@ -37,6 +38,13 @@ def test_several_runs_as_text_and_as_json(capsys):
     result = json.loads(capsys.readouterr().out)
     assert not result["ok"] and result["runs"]["hé"]["ok"]
     assert result["runs"]["default init"]["findings"] == [vanishing(LAYERS[:4]).to_dict()]
+
+
+def test_a_real_run_reads_back_as_its_watcher_reported_it(capsys):
+    watcher = digits.train("run", he=False, steps=5)
+    capsys.readouterr()
+    assert main(["report", "run", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["runs"]["."] == watcher.report().to_dict()
 
 
 def test_one_event_file_can_be_named():

@@ -4,7 +4,7 @@ import urllib.error
 from pathlib import Path
 
 import pytest
-from outputs import serving
+from outputs import digits, serving
 from outputs.synthetic import HE, MARKUP, names, record, vanishing, write_run
 from playwright.sync_api import expect
 
@@ -20,6 +20,8 @@ expect.set_options(timeout=30_000)
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     logs = tmp_path_factory.mktemp("logs é")
+    digits.train(logs / "digits" / "default", he=False, steps=5)
+    digits.train(logs / "digits" / "he", he=True, steps=5)
     write_run(logs / MARKUP_RUN, [MARKUP, *LAYERS], range(3), findings=[vanishing([MARKUP], message=MARKUP)])
     write_run(logs / "deep", names(300), range(2))
     write_run(logs / "healthy", LAYERS, range(0, 300, 10))
@@ -88,6 +90,16 @@ def test_a_healthy_run_a_comparison_and_the_theme(page, tab):
     page.get_by_role("menuitem", name="Dark").click()
     expect(tab.locator("html")).to_have_css("background-color", "rgb(48, 48, 48)")
     expect(tab.locator(f"{RATIO} .legendtext").first).to_have_css("fill", "rgb(238, 238, 238)")
+
+
+def test_real_runs_before_and_after_the_fix(bare_tab):
+    bare_tab.get_by_role("radio", name="digits/default").check()
+    bare_tab.get_by_label("Overlay digits/he").check()
+    expect(bare_tab.locator(f"{RATIO} .legendtext")).to_have_text(["digits/default", "digits/he"])
+    expect(bare_tab.locator(".iw-verdict")).to_contain_text("(vanishing); checked 39 layers at step 4.")
+    expect(bare_tab.locator(".iw-advice .iw-code").first).to_contain_text("kaiming_normal_")
+    expect(bare_tab.locator("tr.iw-selected").first).to_contain_text("fc1")
+    expect(bare_tab.locator("#runs li", has_text="digits/he")).to_contain_text("no alarm")
 
 
 def test_the_table_sorts_filters_and_scrolls_through_all_layers(bare_tab):
