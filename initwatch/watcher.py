@@ -69,7 +69,9 @@ class Watcher:
         exclude: Patterns = None,
         rules: RulesOption = None,
     ) -> None:
-        survey, optimizers, schedule = Survey(model, include, exclude), as_optimizers(optimizer), Schedule(every)
+        is_deepspeed = any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__)
+        survey, schedule = Survey(model, include, exclude), Schedule(every)
+        optimizers = [] if is_deepspeed else as_optimizers(optimizer)  # its own are not torch's
         check_stop_on(stop_on)
         if isinstance(start_step, bool) or not isinstance(start_step, int) or start_step < 0:
             raise ValueError(f"start_step must be a whole number, 0 or more, not {start_step!r}")
@@ -87,13 +89,17 @@ class Watcher:
         self._logbook = Logbook(log_dir, writer, list(survey.parts), start_step, self.note, writes=ranks.rank() == 0)
         self.recorder = Recorder(survey, optimizers, scaler, schedule, start_step, self, histograms=histograms)
         self.recorder.start()
-        if type(model).__name__ == "DeepSpeedEngine":
-            self.refuse("DeepSpeed")
+        if is_deepspeed:
+            self.fail(Unmeasurable("DeepSpeed"))
 
     @property
     def log_dir(self) -> str | None:
         """Where the event file is; None on the ranks that do not write."""
         return self._logbook.log_dir
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
 
     @property
     def findings(self) -> list[Finding]:
@@ -181,16 +187,14 @@ class Watcher:
             if self._speaks():
                 say(logging.WARNING, printable(text))
 
-    def refuse(self, set_up: str) -> None:
-        self.fail(Unmeasurable(set_up))
-
     def fail(self, error: Exception) -> None:
         if self._closed:
             return
         expected = isinstance(error, Unmeasurable)
         reason = str(error) if expected else f"it hit a fault of its own, {error!r}"
         self._notes.append(f"Watching stopped at step {self.recorder.step.number}, and training goes on: {reason}.")
-        say(logging.WARNING, printable(self._notes[-1]), None if expected else error)
+        if not expected or self._speaks():
+            say(logging.WARNING, printable(self._notes[-1]), None if expected else error)
         self.close()
 
     def _speaks(self) -> bool:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from initwatch.capture import torch_private
 from initwatch.capture.gauge import Gauge, Number, read_sum
 from initwatch.capture.survey import Part
 from initwatch.capture.tally import Tally
@@ -18,7 +17,6 @@ from initwatch.records import OptimizerFacts
 
 UPDATE_SAMPLE = 1 << 14
 """A copy of every weight would raise peak memory, so a large one is sampled."""
-SCALER_CALL_DEPTH = 12
 
 
 def as_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -35,12 +33,6 @@ def as_optimizers(optimizer: Any) -> list[Optimizer]:
 
 def held(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
     return (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
-
-
-def calling_scaler() -> torch.amp.GradScaler | None:
-    """The scaler whose `step` is calling the optimizer, for when nobody has named it."""
-    callers = torch_private.callers(SCALER_CALL_DEPTH)
-    return next((caller for caller in callers if isinstance(caller, torch.amp.GradScaler)), None)
 
 
 def facts(optimizers: Sequence[Optimizer], parts: Iterable[Part], reached: Container[int] = ()) -> OptimizerFacts:

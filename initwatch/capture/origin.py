@@ -21,7 +21,8 @@ from initwatch.capture.trial import backward_from
 from initwatch.records import Origin
 
 LAYER_KEY = "initwatch.layer"
-COLLECTIVES = ("c10d", "_c10d_functional")
+FEEDS = "the code that feeds"
+"""Stands for an operation between two calls into the model, which no replay covers."""
 
 
 class WouldCommunicate(Exception):
@@ -30,7 +31,7 @@ class WouldCommunicate(Exception):
 
 class NoCollectives(torch_private.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func.namespace in COLLECTIVES:
+        if torch_private.is_collective(func):
             raise WouldCommunicate(f"its forward pass communicates between processes ({func})")
         return func(*args, **(kwargs or {}))
 
@@ -135,7 +136,7 @@ def _loss_failed(calls: Sequence[Call]) -> bool:
 
 
 def _replay(survey: Survey, calls: Sequence[Call], *, backward: bool) -> Origin | None:
-    from_loss = None
+    from_loss, largest_output = None, None
     for call in calls:
         taps = TapSet(lambda: None)
         with shadowed(survey, copy_weights=False), ExitStack() as stack:
@@ -151,21 +152,37 @@ def _replay(survey: Survey, calls: Sequence[Call], *, backward: bool) -> Origin 
                     backward_from([(call, output)], stack, project=True)
                 taint = detective.taint_of(p.grad for p in survey.model.parameters() if p.grad is not None)
             if taint is not None and not taint.is_mask:
+                if largest_output is not None and (fed := _non_finite_inputs(call)) and not _has_bad_data(call):
+                    return _between_calls(taint.origin.layer, largest_output, fed[0].dtype)
                 return taint.origin
+            largest_output = _largest_in(output)
             if backward and _loss_failed([call]):
                 from_loss = _from_loss(output)
     return from_loss
 
 
 def origin_without_replay(calls: Sequence[Call]) -> Origin | None:
-    if any(has_non_finite(t) and not _is_mask(t) for call in calls for t in call.inputs()):
-        return Origin("input")
-    return None
+    is_given = any(map(_non_finite_inputs, calls[:1])) or any(map(_has_bad_data, calls[1:]))
+    return Origin("input") if is_given else None
+
+
+def _non_finite_inputs(call: Call) -> list[Tensor]:
+    return [tensor for tensor in call.inputs() if has_non_finite(tensor) and not _is_mask(tensor)]
+
+
+def _has_bad_data(call: Call) -> bool:
+    """Where a loop calls the layers itself, an input that carries a gradient is an earlier layer's work."""
+    return not all(tensor.requires_grad for tensor in _non_finite_inputs(call))
+
+
+def _between_calls(layer: str | None, largest: float, dtype: torch.dtype) -> Origin:
+    return Origin("forward", "", f"{FEEDS} {layer or 'it'}", largest, overflows(largest, dtype))
 
 
 def with_batch(origin: Origin, batch: Any) -> Origin:
     """The batch settles whether a non-finite loss is the targets' fault."""
-    if batch is None or origin.place not in ("loss", "outside", "unknown"):
+    is_outside_layers = origin.place in ("loss", "outside", "unknown") or (origin.operation or "").startswith(FEEDS)
+    if batch is None or not is_outside_layers:
         return origin
     if any(has_non_finite(tensor) and not _is_mask(tensor) for tensor in tensors_in(batch)):
         return Origin("batch")
@@ -186,9 +203,12 @@ def overflows(largest: float, dtype: torch.dtype) -> bool:
     return largest > torch.finfo(dtype).max ** 0.25
 
 
+def _largest_in(output: Any) -> float:
+    return max(map(largest_finite, filter(is_readable, tensors_in(output))), default=0.0)
+
+
 def _from_loss(output: Any) -> Origin:
-    tensors = [tensor for tensor in tensors_in(output) if is_readable(tensor)]
-    largest = max(map(largest_finite, tensors), default=0.0)
+    largest = _largest_in(output)
     return Origin("loss", largest_operand=largest, overflow=overflows(largest, torch.float32))
 
 

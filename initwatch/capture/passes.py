@@ -19,6 +19,7 @@ from initwatch.capture.calls import Call, differentiable
 from initwatch.capture.gauge import Gauge, Number
 from initwatch.capture.logits import LogitSample
 from initwatch.capture.meter import Reading, take_reading
+from initwatch.capture.output_gradients import OutputGradients
 from initwatch.capture.shadow import accelerators
 from initwatch.capture.survey import Part, Survey
 from initwatch.capture.tensors import is_readable, main_tensor, on_gradient
@@ -62,6 +63,8 @@ class Passes:
         self._call: Call | None = None
         self._calls_made = 0
         self._frozen: deque[Call] = deque(maxlen=FROZEN_CALLS_KEPT)
+        self._checkpointed = False
+        """Some of the frozen calls were made by a reentrant checkpoint, and will be made again with gradients."""
         self._waiting: weakref.WeakSet[Call] = weakref.WeakSet()
         self._segment: Segment | None = None
         self._ignored_backward = self._outer_backward = backward_id()
@@ -73,16 +76,26 @@ class Passes:
             if not self.measuring:
                 return forward(*args, **kwargs)
             return self._measured(call, part, forward, args, kwargs)
-        if backward_id() not in (-1, self._outer_backward) and self._segment is not None:
-            return self._recomputed(self._segment, part, forward, args, kwargs)
-        return self.outermost(part, part.module, forward, args, kwargs)
+        if backward_id() not in (-1, self._outer_backward):
+            if self._segment is None and self._checkpointed:
+                self._guarded(self._arrive, None)  # now, as the checkpoint's own backward pass ends too early
+            if self._segment is not None:
+                return self._recomputed(self._segment, part, forward, args, kwargs)
+        checkpointed = not torch.is_grad_enabled() and self._is_checkpointed(args)
+        return self.outermost(part, part.module, forward, args, kwargs, checkpointed)
 
     def outermost(
-        self, part: Part | None, again: Callable[..., Any], forward: Callable[..., Any], args: Any, kwargs: Any
+        self,
+        part: Part | None,
+        again: Callable[..., Any],
+        forward: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        checkpointed: bool = False,
     ) -> Any:
         """Make a call from outside the model. `again` repeats it eagerly, and without communicating."""
         call = None
-        if self.listening and self._call is None and torch.is_grad_enabled():
+        if self.listening and self._call is None and (checkpointed or torch.is_grad_enabled()):
             try:
                 call = self._open(part, again, args, kwargs)
             except Exception as error:
@@ -99,7 +112,7 @@ class Passes:
         finally:
             self._call = None
         try:
-            self._close(call, part, output)
+            self._close(call, part, output, checkpointed)
         except Exception as error:
             self._observer.fail(error)
         return output
@@ -107,6 +120,11 @@ class Passes:
     def forget(self) -> None:
         self.latest = self.tracer = None
         self._frozen.clear()
+        self._checkpointed = False
+
+    def _is_checkpointed(self, args: Any) -> bool:
+        """For a call without gradients: whether that is only the first run of a reentrant checkpoint."""
+        return torch_private.inside_custom_function() and (self._checkpointed or bool(differentiable(args)))
 
     def _open(self, part: Part | None, again: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
         if torch.jit.is_tracing() or torch_private.inside_transform():
@@ -129,15 +147,18 @@ class Passes:
             self.tracer.listen = partial(self._listen, call)
         return call
 
-    def _close(self, call: Call, part: Part | None, output: Any) -> None:
-        outputs = differentiable(output)
+    def _close(self, call: Call, part: Part | None, output: Any, checkpointed: bool) -> None:
+        outputs = [] if checkpointed else differentiable(output)
         self.latest = call
-        if not outputs and (part is None or part.module.training):
+        self._checkpointed |= checkpointed
+        if not outputs and (checkpointed or part is None or part.module.training):
             self._frozen.append(call)
         elif self.tracing:
             self._waiting.add(call)
-        for position, tensor in enumerate(outputs):
-            on_gradient(tensor, partial(self._output_gradient, call, position, tensor.shape), call.args)
+        if self.keeps_gradients:
+            OutputGradients(call.output_gradients, partial(self._arrive, call), self._observer.fail).listen(outputs)
+        for tensor in outputs:
+            on_gradient(tensor, partial(self._output_gradient, call), call.args)
         if self.detailed and (main := main_tensor(output)) is not None and main.requires_grad and main.dim() > 1:
             with unobserved():
                 call.logits = None if main.is_complex() else LogitSample(main)
@@ -201,13 +222,11 @@ class Passes:
         except Exception as error:
             self._observer.fail(error)
 
-    def _output_gradient(self, call: Call, position: int, shape: torch.Size, gradient: Tensor) -> None:
+    def _output_gradient(self, call: Call, gradient: Tensor) -> None:
         try:
             if self._arrive(call) and is_readable(gradient):
                 values = gradient.detach()
                 call.gradient_sums.append(values.sum(dtype=torch.float32 if values.element_size() < 4 else None))
-                if self.keeps_gradients:
-                    call.output_gradients[position] = values.reshape(shape) + call.output_gradients.get(position, 0)
         except Exception as error:
             self._observer.fail(error)
 
@@ -223,6 +242,7 @@ class Passes:
             self._observer.backward_starts()
             segment = self._segment = Segment(list(self._frozen))
             self._frozen.clear()
+            self._checkpointed = False
             torch_private.after_backward(self._backward_ends)
         if call is not None and call.segment is not segment.calls:
             call.segment = segment.calls

@@ -16,12 +16,15 @@ from initwatch.capture.passes import Passes
 from initwatch.capture.survey import Part, Survey, unwrap
 from initwatch.capture.taps import TapSet, compiled_in_place
 
+FSDP1 = "FullyShardedDataParallel"
+"""By name, as importing it takes a second."""
+
 
 class Unmeasurable(Exception):
     """A set-up in which any figure would be wrong."""
 
-    def __init__(self, set_up: str) -> None:
-        super().__init__(f"{set_up} cannot be measured; DistributedDataParallel and fully_shard can")
+    def __init__(self, set_up: str, instead: str = "DistributedDataParallel and fully_shard can") -> None:
+        super().__init__(f"{set_up} cannot be measured; {instead}")
 
 
 class Placement:
@@ -55,6 +58,12 @@ class Placement:
             elif everything or part in self.entries or (part.is_layer and part.selected):
                 self._taps.add(part.module, part, self._passes.on_call)
 
+    def notice_compilation(self) -> None:
+        """Nothing tells us when an untapped module is compiled in place, so look before a step is measured."""
+        known = self._compiled_parts
+        if any(compiled_in_place(part.module) and part not in known for part in self._survey.parts.values()):
+            self._changed()
+
     def track(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Treat a compiled function that calls the model as the way into it."""
         if not self.compiled:
@@ -81,11 +90,15 @@ class Placement:
         return any(above in self._compiled_parts for above in part.lineage() if above is not part)
 
     def _look_at_wrappers(self) -> None:
-        self._compiled_parts = {part for part in self._survey.parts.values() if compiled_in_place(part.module)}
+        self._compiled_parts = {
+            part
+            for part in self._survey.parts.values()
+            if compiled_in_place(part.module) or torch_private.is_compiled_function(type(part.module).forward)
+        }
         for wrapper, part in self._wrappers.items():
             kind = type(wrapper).__name__
             spreads = isinstance(wrapper, nn.DataParallel) and torch.cuda.device_count() > 1
-            if spreads or kind == "FullyShardedDataParallel":
+            if spreads or kind == FSDP1:
                 raise Unmeasurable(kind)
             if torch_private.is_compiled_wrapper_type(type(wrapper)):
                 self._compiled_parts.add(part)
@@ -103,7 +116,7 @@ class Placement:
 
 
 def _is_wrapper_type(kind: type) -> bool:
-    return torch_private.is_compiled_wrapper_type(kind) or issubclass(kind, nn.DataParallel)
+    return torch_private.is_compiled_wrapper_type(kind) or issubclass(kind, nn.DataParallel) or kind.__name__ == FSDP1
 
 
 def _wrappers_elsewhere(survey: Survey) -> list[nn.Module]:

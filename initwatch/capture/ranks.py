@@ -8,10 +8,10 @@ from __future__ import annotations
 import pickle
 import time
 import zlib
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -23,9 +23,10 @@ from initwatch.records import Origin, StepRecord
 PATIENCE = 20.0
 """Seconds. Ranks leave the gradient reduction together, so only a stray one takes this long, and only once."""
 POLL = 0.0002
+PUBLISHED_KEPT = 4
 
 T = TypeVar("T")
-_watchers: Counter[int] = Counter()
+_channels_in_use: set[str] = set()
 
 
 def is_distributed() -> bool:
@@ -37,54 +38,86 @@ def rank() -> int:
 
 
 class Ranks:
-    """Rank 0 merges and hands the record back, so that all ranks reach the same findings."""
+    """Rank 0 merges and hands the record back, so that all ranks reach the same findings.
 
-    def __init__(self, layer_names: Sequence[str]) -> None:
+    Each rank counts its watchers' arrivals and departures in the store. An odd count says that one is there, and labels
+    its messages, so that none is mistaken for that of an earlier watcher.
+    """
+
+    def __init__(self, layer_names: Sequence[str], note: Callable[[str], None]) -> None:
         identity = zlib.crc32("\0".join(layer_names).encode(errors="replace"))
-        _watchers[identity] += 1
-        self._store = dist.PrefixStore(f"initwatch/{identity}/{_watchers[identity]}", torch_private.default_store())
+        channels = (f"initwatch/{identity}/{index}" for index in count())
+        self._channel = next(channel for channel in channels if channel not in _channels_in_use)
+        _channels_in_use.add(self._channel)
+        self._store = dist.PrefixStore(self._channel, torch_private.default_store())
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._note = note
         self._late: set[int] = set()
         self._published: list[str] = []
         self.speaks = self._rank == 0
         """Rank 0 speaks for all, unless its watcher does not answer."""
-        self._store.set(f"joined/{self._rank}", "")
+        self._visits = {self._rank: self._store.add(f"visits/{self._rank}", 1)}
 
     def merge(self, own: Summary) -> StepRecord:
         if own.record.origin is not None:
             own.record = replace(own.record, origin=replace(own.record.origin, rank=self._rank))
-        step = own.record.step
-        if self._rank:
-            self._put(f"{step}/{self._rank}", replace(own, record=replace(own.record, dataflow=None)))
-            merged = self._take(f"{step}/all", 0, 2 * PATIENCE)
-            self.speaks = merged is None
-            return merged if isinstance(merged, StepRecord) else _combine([own], self._size)
-        others = (self._take(f"{step}/{other}", other, PATIENCE, delete=True) for other in range(1, self._size))
-        record = _combine([own, *(summary for summary in others if isinstance(summary, Summary))], self._size)
-        self._put(f"{step}/all", record)
-        self._published.append(f"{step}/all")
-        if len(self._published) > 4:
-            self._store.delete_key(self._published.pop(0))
-        return record
+        sent = replace(own, record=replace(own.record, dataflow=None))
+        return self._exchange(f"record/{own.record.step}/{own.record.skipped_steps}", own, sent, self._merged)
+
+    def any(self, topic: str, own: bool) -> bool:
+        return self._exchange(topic, own, own, any)
 
     def leave(self) -> None:
+        _channels_in_use.discard(self._channel)
         with suppress(RuntimeError):  # the store goes with the process group, which may have ended first
-            self._store.set(f"left/{self._rank}", "")
+            self._store.add(f"visits/{self._rank}", 1)
 
-    def _put(self, key: str, value: object) -> None:
+    def _merged(self, summaries: list[Summary]) -> StepRecord:
+        if len(summaries) < self._size:
+            self._note(f"Only {len(summaries)} of {self._size} ranks answered, and the figures cover only their data.")
+        return _combine(summaries, self._size)
+
+    def _exchange(self, topic: str, own: Any, sent: Any, combine: Callable[[list[Any]], T]) -> T:
+        if self._rank:
+            if self._is_there(0):
+                self._put(topic, sent)
+            result = self._take(topic, 0, 2 * PATIENCE)
+            self.speaks = result is None
+            return combine([own]) if result is None else result
+        answers = (self._take(topic, other, PATIENCE) for other in range(1, self._size))
+        result = combine([own, *(answer for answer in answers if answer is not None)])
+        self._published.append(self._put(topic, result))
+        if len(self._published) > PUBLISHED_KEPT:
+            self._store.delete_key(self._published.pop(0))
+        return result
+
+    def _is_there(self, other: int) -> bool:
+        visits = self._store.add(f"visits/{other}", 0)
+        if visits % 2:
+            self._visits.setdefault(other, visits)
+        return self._visits.get(other) == visits
+
+    def _key(self, topic: str, sender: int) -> str:
+        return f"{sender}/{self._visits.get(sender)}/{topic}"
+
+    def _put(self, topic: str, value: object) -> str:
+        key = self._key(topic, self._rank)
         self._store.set(key, zlib.compress(pickle.dumps(value), 1))  # type: ignore[arg-type]
+        return key
 
-    def _take(self, key: str, sender: int, patience: float, *, delete: bool = False) -> object:
+    def _take(self, topic: str, sender: int, patience: float) -> Any:
         deadline = time.monotonic() + patience * (sender not in self._late)
-        while not self._store.check([key]):
-            absent = self._store.check([f"left/{sender}"]) or not self._store.check([f"joined/{sender}"])
-            if (absent or time.monotonic() > deadline) and not self._store.check([key]):
+        while True:
+            may_come = self._is_there(sender) and time.monotonic() < deadline
+            if self._store.check([key := self._key(topic, sender)]):
+                break
+            if not may_come:
                 self._late.add(sender)
                 return None
             time.sleep(POLL)
         self._late.discard(sender)
         value = pickle.loads(zlib.decompress(self._store.get(key)))
-        if delete:
+        if sender:
             self._store.delete_key(key)
         return value
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import wraps
 from typing import Any, Protocol
 
@@ -16,9 +14,11 @@ from initwatch.capture.gauge import Gauge
 from initwatch.capture.meter import weight_gradients
 from initwatch.capture.passes import Passes, Segment
 from initwatch.capture.placement import Placement
+from initwatch.capture.scaling import Scaling
 from initwatch.capture.schedule import Schedule
 from initwatch.capture.sentinels import Sentinel, all_finite
 from initwatch.capture.step import Step, release
+from initwatch.capture.step_hooks import StepHooks
 from initwatch.capture.summary import Summary
 from initwatch.capture.survey import Part, Survey
 from initwatch.records import Origin, StepRecord
@@ -66,9 +66,10 @@ class Recorder:
         """False when a trainer says where steps end, through `end_if_stepped`."""
         self.skipped = 0
         self.fail = client.fail
-        self._survey, self._optimizers, self._scaler = survey, all_optimizers, scaler
+        self._survey, self._optimizers = survey, all_optimizers
         self._schedule, self._client, self._histograms = schedule, client, histograms
         self._gauge = Gauge()
+        self._scaling = Scaling(scaler, survey, self._gauge, client.note)
         self.passes = Passes(survey, self._gauge, self)
         owners: Sequence[Optimizer | None] = all_optimizers or (None,)
         self._sentinels = {owner: Sentinel(owner) for owner in owners}
@@ -80,13 +81,9 @@ class Recorder:
         self._totals: list[torch.Tensor | None] = []
         self._non_finite = self._overflowed = False
         self._attached = True
-        self.ranks = ranks.Ranks(list(survey.parts)) if ranks.is_distributed() else None
+        self.ranks = ranks.Ranks(list(survey.parts), client.note) if ranks.is_distributed() else None
         self.placement = Placement(survey, self.passes, self._rearm)
-        before, after = torch.compiler.disable(self._before_optimizer), torch.compiler.disable(self._after_optimizer)
-        self._handles = {
-            optimizer: (optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after))
-            for optimizer in all_optimizers
-        }
+        self._hooks = StepHooks(all_optimizers, self._gradients_ready, self._stop_listening, self._after_optimizer)
         self.step = Step(start_step, survey, self._gauge, client.note)
 
     def detach(self) -> None:
@@ -96,8 +93,7 @@ class Recorder:
         self._begin(self.step.number)
         if self.ranks is not None:
             self.ranks.leave()
-        for optimizer in self._optimizers:
-            torch_private.remove_step_hooks(optimizer, self._handles.pop(optimizer, ()))
+        self._hooks.remove()
 
     @guarded
     def seek(self, number: int) -> None:
@@ -127,8 +123,11 @@ class Recorder:
     def call_starts(self, part: Part | None) -> None:
         if part is not None:
             self.placement.entries.add(part)
-        if self.step.segments:
+        step = self.step
+        if step.segments:
             self._drop_cleared_passes()
+        elif step.recorded and self.passes.latest is None:
+            self.placement.notice_compilation()
 
     @guarded
     def backward_starts(self) -> None:
@@ -157,14 +156,19 @@ class Recorder:
             with torch_private.unobserved():
                 step.latest_squares = weight_gradients(self._gauge, self._survey.selected)
         if self.passes.tracing:
-            step.tracer, self.passes.tracer = self.passes.tracer, None
-            self.passes.tracing = False
+            step.tracer, self.passes.tracer = self.passes.tracer or step.tracer, None
+        if step.traced and not step.replayed:
+            # A scaler will throw this pass away, and the next may start before anything shows us that it has.
+            self.passes.tracing = self._scaling.is_possible(step) and not self._non_finite and self._has_overflowed()
+
+    def _has_overflowed(self) -> bool:
+        return not all_finite(self._totals) or not self.step.gradients_are_finite()
 
     def _drop_cleared_passes(self) -> None:
         step = self.step
         cleared = [state for sentinel in self._sentinels.values() if (state := sentinel.was_cleared()) is not None]
         if len(step.segments) > step.claimed and cleared and all(cleared):
-            self._skip(overflowed=not all_finite(self._totals) or not step.gradients_are_finite())
+            self._skip(overflowed=self._has_overflowed())
 
     def _skip(self, *, overflowed: bool) -> None:
         """Forget passes that no optimizer used. After an overflow that is a gradient scaler at work."""
@@ -184,31 +188,18 @@ class Recorder:
             found = step.investigate(backward=hopeless)
         else:
             found = origin.origin_without_replay(step.calls())
-        if found is not None:
+        must_tell = found is not None
+        if self.ranks is not None:  # the cause may lie on one rank, and a record is made by all
+            must_tell = self.ranks.any(f"skip/{step.number}/{self.skipped}", must_tell)
+        if must_tell:
             step.origin, step.scale_known = found, False
             self._emit(step.summarise() if step.recorded else Summary(StepRecord(step.number, detailed=False)))
             step.origin, step.scale_known = None, True
 
-    def _before_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            self._gradients_ready(optimizer)
-            return None
-        pending = [optimizer]
+    def _stop_listening(self) -> None:
+        self.passes.listening = False
 
-        def evaluate(*closure_args: Any, **closure_kwargs: Any) -> Any:
-            """Only the first evaluation is at the step's own weights; a line search makes more."""
-            loss = closure(*closure_args, **closure_kwargs)
-            if pending:
-                self._gradients_ready(pending.pop())
-                self.passes.listening = False
-            return loss
-
-        return (
-            (args, {**kwargs, "closure": evaluate}) if "closure" in kwargs else ((args[0], evaluate, *args[2:]), kwargs)
-        )
-
-    def _after_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _after_optimizer(self, optimizer: Optimizer) -> None:
         self.passes.listening = self._attached
         self._finish_optimizer(optimizer)
 
@@ -216,8 +207,8 @@ class Recorder:
     def _gradients_ready(self, optimizer: Optimizer | None) -> None:
         step = self.step
         flag = optimizer and torch_private.fused_step_overflowed(optimizer)
-        if optimizer is None and self._may_be_scaled():
-            self._overflowed = not all_finite(self._totals) or not step.gradients_are_finite()
+        if optimizer is None and self._scaling.is_possible(step):
+            self._overflowed = self._has_overflowed()
         else:
             self._overflowed = flag is not None and bool(flag)
         if self._overflowed:
@@ -233,7 +224,7 @@ class Recorder:
         step, sentinel = self.step, self._sentinels[optimizer]
         step.claimed = len(step.segments)
         if step.recorded:
-            self._read_scale(optimizer)
+            self._scaling.read_into(step, optimizer)
             step.take_gradients(optimizer)
             step.piled |= step.detailed and optimizer is not None and optimizer not in step.found_clear
             if self._is_last(optimizer) or (step.replayed and step.summary is None):
@@ -271,20 +262,6 @@ class Recorder:
         stepped = self.step.stepped
         return optimizer is None or optimizer in stepped or self._awaited <= {*stepped, optimizer}
 
-    def _may_be_scaled(self) -> bool:
-        return self._scaler is not None or any(call.autocast is torch.float16 for call in self.step.calls())
-
-    def _read_scale(self, optimizer: Optimizer | None) -> None:
-        step = self.step
-        if optimizer is not None and self._scaler is None:
-            self._scaler = optimizers.calling_scaler()
-        if self._scaler is not None and self._scaler.is_enabled():
-            device = next(self._survey.model.parameters()).device
-            step.scale = self._gauge.number(self._scaler.scale(torch.ones((), device=device)))
-        elif optimizer is None and self._scaler is None and self._may_be_scaled():
-            step.scale_known = False
-            self._client.note("Gradient norms are left out, as the loss may be scaled: pass scaler= or the optimizer.")
-
     def _report_empty_step(self) -> None:
         self._empty_steps += 1
         if self._empty_steps != EMPTY_STEPS_REPORTED_AT:
@@ -302,16 +279,8 @@ class Recorder:
 
     def _emit(self, summary: Summary) -> None:
         step = self.step
-        step.updates.fill(summary.tallies)
-        record = replace(summary.record, step=step.number, origin=step.origin, skipped_steps=self.skipped)
-        spoilt = next((n for n, t in summary.tallies.items() if not math.isfinite(t.update_squares or 0.0)), None)
-        if spoilt is not None and record.origin is None:
-            record = replace(record, origin=Origin("update", spoilt))
-        if record.detailed and self._optimizers:
-            facts = optimizers.facts(self._optimizers, self._survey.parts.values())
-            extras = {"gradients_piled": step.piled, "rounded_away": step.updates.rounded_away()}
-            record = replace(record, optimizer=replace(facts, has_state=self._had_stepped, **extras))  # type: ignore[arg-type]
-        summary.record, samples, summary.samples = record, summary.samples, {}
+        step.complete(summary, self.skipped, self._optimizers, had_stepped=self._had_stepped)
+        samples, summary.samples = summary.samples, {}
         if samples:
             self._client.on_samples(step.number, samples)
         record = summary.finish() if self.ranks is None else self.ranks.merge(summary)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -35,8 +36,9 @@ class Sentinel:
         """`parts` come in execution order where that is known."""
         holding = None if self._optimizer is None else set(map(id, held([self._optimizer])))
         parameters = (p for part in parts for p in sorted(part.parameters(), key=Tensor.numel))
-        usable = [p for p in parameters if p.grad is not None and (holding is None or id(p) in holding)]
-        self._parameter = next((p for p in usable[:4] if p.numel() <= SMALL), next(iter(usable), self._parameter))
+        usable = (p for p in parameters if p.grad is not None and (holding is None or id(p) in holding))
+        first = list(islice((p for p in usable if local_values(p).numel()), 4))  # a rank's shard can be empty
+        self._parameter = next((p for p in first if p.numel() <= SMALL), next(iter(first), self._parameter))
 
     def total(self) -> Tensor | None:
         if (gradient := self.gradient) is None:

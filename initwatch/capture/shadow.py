@@ -104,16 +104,19 @@ def keep_gradients(tensors: Iterable[Tensor], stack: ExitStack) -> None:
 
 def leaves(roots: Iterable[Tensor]) -> list[Tensor]:
     """The tensors that a backward pass from `roots` would give a gradient to."""
+    return [node.variable for node in nodes_above(roots) if hasattr(node, "variable")]
+
+
+def nodes_above(roots: Iterable[Tensor]) -> Iterator[Any]:
+    """The autograd nodes that a backward pass from `roots` would run."""
     seen = {root.grad_fn for root in roots if root.grad_fn is not None}
-    pending, found = list(seen), []
+    pending = list(seen)
     while pending:
         node: Any = pending.pop()
-        if hasattr(node, "variable"):
-            found.append(node.variable)
+        yield node
         fresh = {above for above, _ in node.next_functions if above is not None} - seen
         seen |= fresh
         pending += fresh
-    return found
 
 
 def _swap(table: MutableMapping[str, Any], stack: ExitStack, stand_ins: dict[int, Tensor], *, copy: bool) -> None:
@@ -145,7 +148,7 @@ def _shadow_attributes(module: nn.Module, stack: ExitStack, stand_ins: dict[int,
             attributes[key] = _stand_in(value, stand_ins, copy=True)
         elif isinstance(value, torch.Generator):
             stack.callback(value.set_state, value.get_state())
-        elif type(value) in CONTAINERS and "_hooks" not in key:
+        elif type(value) in CONTAINERS and not torch_private.is_hook_table(key):
             stack.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
     if hasattr(type(module), "log_dict"):  # a LightningModule logs into its Trainer, which cannot be put back
         attributes.update(log=do_nothing, log_dict=do_nothing)

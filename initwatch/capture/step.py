@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ from initwatch.capture import origin, ranks
 from initwatch.capture.calls import Call
 from initwatch.capture.gauge import Gauge, Number, read_sum
 from initwatch.capture.meter import weight_gradients
-from initwatch.capture.optimizers import Updates, held
+from initwatch.capture.optimizers import Updates, facts, held
 from initwatch.capture.passes import Segment
 from initwatch.capture.summary import Summary, readings_of, summarise
 from initwatch.capture.survey import Survey
@@ -101,11 +101,24 @@ class Step:
         if self.replayed:
             summary = self._replay(summary, squares)
         else:
-            add_dataflow(summary, self._survey, self.tracer, self.scale)
+            add_dataflow(summary, self._survey, self.tracer, self.segments, self.scale)
         if losses and (total := read_sum(losses)) is not None:
             summary.record = replace(summary.record, loss=total / len(losses))
         summary.scale_known = self.scale_known
         return summary
+
+    def complete(self, summary: Summary, skipped: int, optimizers: Sequence[Optimizer], *, had_stepped: bool) -> None:
+        """Add what is only known once the weights have changed."""
+        self.updates.fill(summary.tallies)
+        record = replace(summary.record, step=self.number, origin=self.origin, skipped_steps=skipped)
+        spoilt = next((n for n, t in summary.tallies.items() if not math.isfinite(t.update_squares or 0.0)), None)
+        if spoilt is not None and record.origin is None:
+            record = replace(record, origin=Origin("update", spoilt))
+        if record.detailed and optimizers:
+            known, rounded = facts(optimizers, self._survey.parts.values()), self.updates.rounded_away()
+            known = replace(known, has_state=had_stepped, gradients_piled=self.piled, rounded_away=rounded)
+            record = replace(record, optimizer=known)
+        summary.record = record
 
     def investigate(self, *, backward: bool = True) -> Origin | None:
         """Call before the weights change. Without `backward`, None means that the forward passes are finite."""

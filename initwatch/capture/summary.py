@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -78,6 +79,19 @@ def summarise(
     logits = next(filter(None, (sample.read() for sample in samples[:2])), None)
     summary.record = replace(summary.record, logits=record.logits or logits)
     return summary
+
+
+def with_recomputed_gradients(dataflow: Dataflow, traced: Segment, scale: Number) -> Dataflow:
+    """The tracer sees no gradient inside a reentrant checkpoint. A layer of one operation got it in the second run."""
+    gradients = {reading.part.name: reading.gradients for reading in traced.recomputed if reading.gradients}
+    if not gradients:
+        return dataflow
+    operations, nodes = Counter(node.layer for node in dataflow.nodes), list(dataflow.nodes)
+    for node in dataflow.nodes:
+        if node.grad_norm is None and node.layer in gradients and operations[node.layer] == 1:
+            squares = read_sum(gradients[node.layer])
+            nodes[node.index] = replace(node, grad_norm=squares and math.sqrt(squares) / (read(scale) or 1.0))
+    return replace(dataflow, nodes=tuple(nodes))
 
 
 def learn_activations(survey: Survey, dataflow: Dataflow, tallies: Mapping[str, Tally]) -> None:

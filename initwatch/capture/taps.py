@@ -64,6 +64,9 @@ class Tap:
         call = self.below or torch_private.plain_call(self.module)
         if torch.compiler.is_compiling() or self.scope != _scope:
             return call(*args, **kwargs)
+        attributes = self.module.__dict__
+        if "forward" in attributes and torch_private.is_lightning_redirection(attributes["forward"]):
+            return call(*args, **kwargs)  # a whole `training_step`, updates and all, which must never be replayed
         return self.listener(self.subject, call, args, kwargs)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
@@ -113,7 +116,8 @@ class TapSet:
 
 def compiled_in_place(module: nn.Module) -> bool:
     """Whether `module.compile()` was called, or its `forward` replaced by a compiled one."""
-    call = module.__dict__.get(CALL_OVERRIDE)
+    attributes = module.__dict__
+    call = attributes.get(CALL_OVERRIDE)
     while isinstance(call, Tap):
         call = call.below
-    return call is not None or torch_private.is_compiled_function(module.forward)
+    return call is not None or ("forward" in attributes and torch_private.is_compiled_function(attributes["forward"]))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 CALL_OVERRIDE = "_compiled_call_impl"
@@ -20,6 +21,7 @@ WRAPPED_ATTRIBUTES = ("_orig_mod", "_forward_module", "_checkpoint_wrapped_modul
 
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
+"""Quick, but for plain tensors only: it also turns off what makes a DTensor work."""
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 """Tells one backward pass from another; -1 outside any."""
 
@@ -56,6 +58,20 @@ def is_transformed(tensor: Tensor) -> bool:
 
 def inside_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def inside_custom_function() -> bool:
+    """In the `forward` of an `autograd.Function`, such as a reentrant checkpoint, which looks like `no_grad`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_hook_table(attribute: str) -> bool:
+    """Whether a module keeps hooks under this name."""
+    return "_hooks" in attribute
+
+
+def is_collective(operation: Any) -> bool:
+    return operation.namespace in ("c10d", "_c10d_functional")
 
 
 def is_wrapper_subclass(tensor: Tensor) -> bool:
@@ -132,6 +148,14 @@ def callers(depth: int) -> Iterator[object]:
         frame, depth = frame.f_back, depth - 1
 
 
+def is_running(function: Any) -> bool:
+    """Whether a call of `function` is on this thread's stack."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -141,8 +165,21 @@ def lightning_step(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
+def is_lightning_redirection(forward: object) -> bool:
+    """To get through DDP, Lightning calls a module whose `forward` it has briefly pointed at `training_step`."""
+    return getattr(forward, "__name__", None) == "wrapped_forward" and "lightning" in forward.__module__
+
+
+def send_to_launching_process(trainer: Any, value: object) -> None:
+    """Have `value` pickled, with a spawned fit's results, to the process that called `fit`."""
+    launcher = trainer.strategy.launcher
+    if (results := getattr(launcher, "get_extra_results", None)) is not None:
+        launcher.get_extra_results = lambda trainer: {**results(trainer), f"initwatch/{id(value)}": value}
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Compute without autograd, the tracer or selective checkpointing's bookkeeping seeing it."""
-    with without_function_modes(), without_dispatch_modes(), torch.no_grad():
+    dispatch_modes_off = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    with without_function_modes(), dispatch_modes_off, torch.no_grad():
         yield

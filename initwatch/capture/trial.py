@@ -15,7 +15,7 @@ from initwatch.capture.gauge import Gauge, Number, read
 from initwatch.capture.meter import weight_gradients
 from initwatch.capture.passes import Passes, Segment
 from initwatch.capture.shadow import keep_gradients, leaves, shadowed
-from initwatch.capture.summary import Summary, learn_activations, summarise
+from initwatch.capture.summary import Summary, learn_activations, summarise, with_recomputed_gradients
 from initwatch.capture.survey import Part, Survey
 from initwatch.capture.taps import TapSet
 from initwatch.capture.torch_private import unobserved
@@ -71,15 +71,18 @@ def run_trial(
         with unobserved():
             summary = summarise(record, gauge, segments, weight_gradients(gauge, survey.selected), scale)
         summary.reached = reached
-        add_dataflow(summary, survey, passes.tracer, scale)
+        add_dataflow(summary, survey, passes.tracer, segments, scale)
     return summary
 
 
-def add_dataflow(summary: Summary, survey: Survey, tracer: Tracer | None, scale: Number) -> None:
+def add_dataflow(
+    summary: Summary, survey: Survey, tracer: Tracer | None, segments: Sequence[Segment], scale: Number
+) -> None:
     if tracer is not None:
         with unobserved():
             dataflow = tracer.finish(read(scale) or 1.0)
             logits = (tracer.logits and tracer.logits.read()) or summary.record.logits
+        dataflow = with_recomputed_gradients(dataflow, segments[0], scale)
         learn_activations(survey, dataflow, summary.tallies)
         summary.record = replace(summary.record, dataflow=dataflow, logits=logits)
 

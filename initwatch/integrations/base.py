@@ -11,6 +11,7 @@ from torch import nn
 
 from initwatch.announce import say
 from initwatch.capture import ranks
+from initwatch.capture.placement import Unmeasurable
 from initwatch.capture.schedule import Schedule
 from initwatch.display.text import printable
 from initwatch.findings import Finding, Severity
@@ -61,13 +62,18 @@ class WatchesTrainer:
     def report(self) -> Report:
         return self._report if self._watcher is None else self._watcher.report()
 
-    def _attach(self, model: nn.Module, optimizers: Any, step: int, destination: dict[str, Any]) -> Watcher:
+    def _attach(
+        self, model: nn.Module, optimizers: Any, step: int, destination: dict[str, Any], refusal: Unmeasurable | None
+    ) -> Watcher:
         self._detach()
+        optimizers = optimizers if refusal is None else None  # DeepSpeed's are not torch's
         options = {**(self._destination or destination), **self._selection}
         watcher = Watcher(model, optimizers, every=self._every, histograms=self._histograms, start_step=step, **options)
         watcher.recorder.ends_own_steps = False
         if step:
             watcher.engine.remember(self._findings)
+        if refusal is not None:
+            watcher.fail(refusal)
         self._watcher, self.repair = watcher, None
         return watcher
 
@@ -82,6 +88,9 @@ class WatchesTrainer:
         if self._watcher is not None:
             self._watcher.recorder.end_if_stepped(step)
         return self._stop_on is not None and first_reaching(self.findings, self._stop_on) is not None
+
+    def _wants_repair(self, step: int) -> bool:
+        return self._fix and step == 0 and self._watcher is not None and not self._watcher.closed
 
     def _repair(self, model: nn.Module, run: Any, optimizers: Any) -> None:
         try:

@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from initwatch.capture import torch_private
+from initwatch.capture.placement import Unmeasurable
 from initwatch.capture.shadow import do_nothing
 from initwatch.integrations.base import WatchesTrainer
+from initwatch.integrations.spawn import Parcel, address_of, without_undo
 
 # A Trainer takes a bare `callbacks=callback` only if that derives from its own package's class.
 _PACKAGES = ["pytorch_lightning", *(["lightning.pytorch"] if find_spec("lightning") else [])]
@@ -37,16 +39,24 @@ class InitWatchCallback(WatchesTrainer, _Callback):
     _must_repair = False
     _compiled_step: Callable[..., Any] | None = None
     _step = 0
+    _address: int
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> InitWatchCallback:
+        callback = super().__new__(cls)
+        callback._address = address_of(callback)
+        return callback
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned process gets a copy, which must answer to the very object that it was made from."""
+        return {**vars(self), "_address": address_of(self)}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        step = torch_private.lightning_step(trainer)
-        watcher = self._attach(pl_module, trainer.optimizers, step, self._destination or _destination(trainer))
+        step, destination = torch_private.lightning_step(trainer), self._destination or _destination(trainer)
+        watcher = self._attach(pl_module, trainer.optimizers, step, destination, _refusal(trainer, pl_module))
         others = [logger for logger in trainer.loggers if not isinstance(logger, _TENSORBOARD_LOGGERS)]
         watcher.on_scalars = partial(_log_to, others)
-        self._must_repair = self._fix and step == 0
-        if "DeepSpeed" in type(trainer.strategy).__name__:
-            watcher.refuse("DeepSpeed")
-        elif torch_private.is_compiled_function(pl_module.training_step) and pl_module.automatic_optimization:
+        self._must_repair = self._wants_repair(step)
+        if torch_private.is_compiled_function(pl_module.training_step):
             self._compiled_step = pl_module.training_step
             pl_module.training_step = watcher.track(pl_module.training_step)
 
@@ -74,6 +84,8 @@ class InitWatchCallback(WatchesTrainer, _Callback):
         self._detach()
         if self._compiled_step is not None:
             pl_module.training_step, self._compiled_step = self._compiled_step, None
+        results = {"_findings": self._findings, "_report": self._report, "repair": without_undo(self.repair)}
+        torch_private.send_to_launching_process(trainer, Parcel(self._address, results))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
@@ -98,6 +110,15 @@ class InitWatchCallback(WatchesTrainer, _Callback):
                 return training_step(batch, batch_idx) if takes_index else training_step(batch)
             except _FirstLoss as first:
                 return first.args[0]
+
+
+def _refusal(trainer: Any, pl_module: Any) -> Unmeasurable | None:
+    if "DeepSpeed" in type(trainer.strategy).__name__:
+        return Unmeasurable("DeepSpeed")
+    if torch_private.is_compiled_function(pl_module.training_step) and not pl_module.automatic_optimization:
+        # Running it again would step its optimizers.
+        return Unmeasurable("a compiled training_step that optimises manually", "one that calls compiled networks can")
+    return None
 
 
 def _destination(trainer: Any) -> dict[str, Any]:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import os
 import time
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
-from initwatch.capture import ranks
+from initwatch.capture import ranks, torch_private
 from initwatch.capture.calls import copied
+from initwatch.capture.placement import Unmeasurable
+from initwatch.findings import Finding
 from initwatch.integrations.base import WatchesTrainer
+
+STATE_KEY = "initwatch"
+"""Not the class's name, under which the Trainer would replace the user's callback with a new one."""
 
 
 class TransformersCallback(WatchesTrainer, TrainerCallback):
@@ -20,25 +26,33 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
     The options are those of `InitWatchCallback`.
     """
 
+    _run_name = ""
+    _saved: list[Finding] | None = None
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model, optimizer = kwargs["model"], kwargs["optimizer"]
+        model, optimizer, saved = kwargs["model"], kwargs["optimizer"], state.stateful_callbacks.get(STATE_KEY, {})
+        self._detach()
+        if saved:
+            self._load_state(saved)
+        self._run_name, self._saved = saved.get("run") or time.strftime("initwatch_%Y-%m-%d_%H-%M-%S"), None
         runs = os.environ.get("TENSORBOARD_LOGGING_DIR") or os.path.join(args.output_dir, "runs")
-        destination = {"log_dir": os.path.join(runs, time.strftime("initwatch_%Y-%m-%d_%H-%M-%S"))}
-        watcher = self._attach(model, None if args.deepspeed else optimizer, state.global_step, destination)
-        if args.deepspeed:
-            watcher.refuse("DeepSpeed")
+        destination = {"log_dir": os.path.join(runs, self._run_name)}
+        refusal = Unmeasurable("DeepSpeed") if args.deepspeed else None
+        passes = self._attach(model, optimizer, state.global_step, destination, refusal).recorder.passes
+        must_repair, is_in_train = self._wants_repair(state.global_step), torch_private.is_running(Trainer.train)
 
-        def repair(inputs: Any, keywords: Any) -> None:
-            """Callbacks are not shown the batch, so this takes it from the first call of the model."""
+        def before_call(inputs: Any, keywords: Any) -> None:
+            """Callbacks are neither shown the batch nor told of an exception, so both are learnt from the model."""
+            nonlocal must_repair
+            if is_in_train and torch_private.backward_id() == -1 and not torch_private.is_running(Trainer.train):
+                self._detach()
+                return
+            if must_repair:
+                must_repair = False
+                self._repair(model, partial(_call, model, inputs, keywords), optimizer)
+            passes.before_next_call = before_call
 
-            def run() -> Any:
-                own_inputs, own_keywords = copied((inputs, keywords))
-                return model(*own_inputs, **own_keywords)
-
-            self._repair(model, run, optimizer)
-
-        if self._fix and not state.global_step:
-            watcher.recorder.passes.before_next_call = repair
+        passes.before_next_call = before_call
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._watcher is not None:
@@ -46,6 +60,8 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         stop = self._end_step(state.global_step - 1)
+        if (findings := self.findings) != self._saved:
+            self._saved, state.stateful_callbacks[STATE_KEY] = findings, {**self._state(), "run": self._run_name}
         if self._stop_on is not None and ranks.is_distributed():
             votes = torch.tensor(float(stop), device=args.device)
             torch.distributed.all_reduce(votes)
@@ -54,3 +70,8 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._detach()
+
+
+def _call(model: Any, inputs: Any, keywords: Any) -> Any:
+    own_inputs, own_keywords = copied((inputs, keywords))
+    return model(*own_inputs, **own_keywords)
