@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -43,6 +43,8 @@ Role = Literal[
 
 WEIGHTED_KINDS = frozenset({"dense", "embedding", "recurrent", "opaque"})
 MATRIX_ROLES = frozenset({"matrix", "recurrent"})
+DRAWN_ROLES = MATRIX_ROLES | {"embedding"}
+"""What an initialisation draws at random."""
 RECTIFIERS = frozenset({"relu", "relu6"})
 """Activations whose slope is exactly zero at and below zero."""
 SQUASHERS = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0), "hardsigmoid": (0.0, 1.0)}
@@ -100,6 +102,13 @@ class Weight:
     def gain(self) -> float:
         """What it multiplies a signal's size by."""
         return self.rms * (self.multiplier or 1.0) * math.sqrt(self.fan_in)
+
+
+def mostly_trained(weights: Iterable[Weight]) -> bool:
+    """A third will do, as adapters and a new head are fresh. One structured table in a fresh model will not."""
+    matrices = [weight for weight in weights if weight.role in DRAWN_ROLES and not weight.is_buffer]
+    trained = sum(math.prod(weight.shape) for weight in matrices if weight.trained)
+    return 3 * trained > sum(math.prod(weight.shape) for weight in matrices)
 
 
 @dataclass(frozen=True)

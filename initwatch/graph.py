@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from initwatch.dataflow import MATRIX_ROLES, WEIGHTED_KINDS, Dataflow, Node, Weight
+from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, WEIGHTED_KINDS, Dataflow, Node, Weight
 
 LOOK_AHEAD = 12
 """Operations between a weight and its activation or attention: room for a hand-written norm and rotary embeddings."""
@@ -82,7 +82,7 @@ class Graph:
             for name in node.weights:
                 self.uses.setdefault(name, []).append(node)
 
-    def weights_of(self, node: Node, roles: Collection[str] = (*MATRIX_ROLES, "embedding")) -> list[Weight]:
+    def weights_of(self, node: Node, roles: Collection[str] = DRAWN_ROLES) -> list[Weight]:
         return [self.weights[name] for name in node.weights if self.weights[name].role in roles]
 
     def node_of(self, weight: Weight) -> Node:
@@ -193,9 +193,11 @@ class Graph:
     def branch_ends(self) -> dict[int, bool]:
         """The last dense node of each residual branch, and whether the branch is normalised."""
         found: dict[int, bool] = {}
-        for skip, branch in self.residual_sums.values():
+        for total, (skip, branch) in self.residual_sums.items():
             inside = list(self._above(branch, stop=skip.index))
-            normalised = any(node.kind == "norm" for node in inside) or skip.kind == "norm"
+            after = self.consumers[total]
+            is_post_norm = bool(after) and all(node.kind == "norm" for node in after) and skip.kind != "sum"
+            normalised = is_post_norm or any(node.kind == "norm" for node in (skip, *inside))
             deepest = self.depth[branch.index]
             found |= {n.index: normalised for n in inside if n.kind == "dense" and self.depth[n.index] == deepest}
         return found

@@ -94,6 +94,8 @@ def describe(op: Operation, is_weight: Callable[[Any], bool]) -> None:
     name = op.name
     if name in ACTIVATIONS:
         op.kind = "activation"
+        if name == "hardtanh" and op.argument(1, "min_val") == 0:  # how nn.ReLU6 is written
+            op.name = "relu6"
         if name == "leaky_relu":
             op.constant = float(op.argument(1, "negative_slope", 0.01))
     elif name in NORM_ARGUMENTS:

@@ -14,15 +14,15 @@ from initwatch.capture.gauge import Gauge, read
 from initwatch.capture.operations import Use
 from initwatch.capture.survey import Part
 from initwatch.capture.tensors import is_readable, local_values
-from initwatch.dataflow import MATRIX_ROLES, Weight
+from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Weight, mostly_trained
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 128, 1024
 TRAINED_SIGMAS, UNSURE_SIGMAS = 6.0, 4.75
 """A random matrix passes the lower mark once in a million times."""
 FEWEST_ROWS = 8
 """With fewer, a trained matrix can pass for a random one."""
-TRAINED_GAINS = (0.03, 10.0)
-"""Training leaves no matrix far outside these, so a small one that is must be new."""
+TRAINED_GAINS = (0.03, 20.0)
+"""Training leaves no matrix far outside these, so one that is, and looks random, must be new."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def measure(gauge: Gauge, stored: Stored, use: Use, derived: Derived) -> Weight:
         rows = use.tensor.detach().movedim(use.unit_axis, 0)
         others = sorted({1, len(rows) // 2, len(rows) - 1})
         weight = replace(weight, identical_units=len(rows) > 3 and all(rows[0].equal(rows[i]) for i in others))
-    if weight.role in {*MATRIX_ROLES, "embedding"} and not (weight.identical_units or weight.is_constant):
+    if weight.role in DRAWN_ROLES and not (weight.identical_units or weight.is_constant):
         weight = replace(weight, trained=_looks_trained(values))
     return weight
 
@@ -92,18 +92,26 @@ def idle_siblings(gauge: Gauge, used: dict[str, Weight], everything: Iterable[St
 
 
 def settle_training(weights: dict[str, Weight]) -> dict[str, Weight]:
-    """Vectors and small matrices cannot show training by themselves, so they take after their neighbours."""
-    matrices = {name: w for name, w in weights.items() if w.role in {*MATRIX_ROLES, "embedding"}}
-    any_trained = any(weight.trained for weight in matrices.values())
-    settled = {}
-    for name, weight in matrices.items():
+    """Vectors, small matrices and some trained large ones look random, so they take after their neighbours.
+
+    `weights` is in order of first use.
+    """
+    matrices = [w for w in weights.values() if w.role in DRAWN_ROLES]
+    trained = [w for w in matrices if w.trained and not w.is_buffer]
+    is_pretrained = mostly_trained(matrices)
+    kin = {(_pattern(weight.name), weight.shape) for weight in trained}
+    settled, is_inside = {}, is_pretrained
+    for weight in matrices:
         plausible = weight.role == "embedding" or TRAINED_GAINS[0] < weight.gain < TRAINED_GAINS[1]
-        doubtful = weight.trained is None and not (any_trained and plausible)
-        settled[name] = replace(weight, trained=False) if doubtful else weight
+        is_among_trained = is_inside or weight.trained is None or (_pattern(weight.name), weight.shape) in kin
+        doubtful = is_pretrained and plausible and is_among_trained and not weight.is_constant
+        settled[weight.name] = weight if weight.trained else replace(weight, trained=None if doubtful else False)
+        is_inside = is_inside and weight is not trained[-1]
     by_layer = {weight.layer: weight.trained for weight in settled.values()}
     for name, weight in weights.items():
         if name not in settled:
-            settled[name] = replace(weight, trained=not weight.is_constant and by_layer.get(weight.layer, any_trained))
+            verdict = not weight.is_constant and by_layer.get(weight.layer, is_pretrained)
+            settled[name] = replace(weight, trained=verdict)
     return {name: settled[name] for name in weights}
 
 
@@ -137,7 +145,10 @@ def _looks_trained(values: Tensor) -> bool | None:
     rows, columns = sample.shape
     if rows < 2 or columns < 3:
         return None
-    sample = sample / sample.abs().amax(1, keepdim=True)
+    sample = sample - sample.flatten()[:: 1 + sample.numel() // 4096 * 2].median()
+    sample = sample / sample.abs().amax(1, keepdim=True).clamp_min(1e-30)
+    if rows >= FEWEST_ROWS:  # blocks drawn at different scales, as in a fused projection, are not structure
+        sample = torch.nn.functional.normalize(sample, dim=0)
     sample = torch.nn.functional.normalize(sample - sample.mean(1, keepdim=True))
     with torch.autocast("cpu", enabled=False):
         overlap = float((sample @ sample.T).fill_diagonal_(0).square().sum()) * (columns - 1) / (rows * (rows - 1))

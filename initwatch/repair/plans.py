@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
 
-from initwatch.dataflow import MATRIX_ROLES, Weight
+from initwatch.dataflow import DRAWN_ROLES, Weight
 from initwatch.graph import Graph
 from initwatch.repair.edits import Edit, filled, normal
-from initwatch.repair.schemes import TIED_STD, Schemes, Style
+from initwatch.repair.schemes import TABLE_STD, Schemes, Style, tied_std
 from initwatch.rules.garbage import is_garbage
 from initwatch.rules.thresholds import Thresholds
 from initwatch.zeros import stuck_weights
@@ -73,8 +73,13 @@ class Planner:
         defects = [edit for edit in self._defects() if edit.name in free]
         outliers = [edit for edit in self._outliers() if edit.name in free]
         targeted = self._plan([*defects, *outliers], free, is_targeted=True)
+        # Where the head is the only layer far off, the rest may be somebody's work that we failed to recognise.
+        head = [edit for edit in outliers if edit.name in self._graph.head_weights and edit.weight.gain > FAR_LARGER**2]
+        others = [edit for edit in outliers if edit not in head and edit.weight.gain > FAR_LARGER]
+        smallest = self._plan([*defects, *head], free, is_targeted=True)
         everything = [self._plan([*self._redrawn(schemes), *defects], free) for schemes in self._styles()]
-        ordered = [targeted, *everything] if self._is_enough(targeted) else everything
+        first = [smallest, targeted] if head and not others else [targeted]
+        ordered = [*filter(self._is_enough, first), *everything]
         yield from (plan for plan in dict.fromkeys(ordered) if plan.edits)
 
     def _styles(self) -> Iterator[Schemes]:
@@ -97,7 +102,7 @@ class Planner:
         return Plan(tuple(chosen.values()), is_targeted)
 
     def _is_precious(self, weight: Weight) -> bool:
-        if weight.role not in {*MATRIX_ROLES, "embedding"} and self._is_garbage(weight):
+        if weight.role not in DRAWN_ROLES and self._is_garbage(weight):
             return False
         frozen = not weight.trainable and not weight.is_buffer and not weight.is_constant
         return weight.trained is not False or (frozen and not self._is_garbage(weight))
@@ -107,8 +112,9 @@ class Planner:
 
     @cached_property
     def _matrices(self) -> list[Weight]:
-        roles = {*MATRIX_ROLES, "embedding"}
-        return [weight for weight in self._graph.weights.values() if weight.role in roles and not weight.is_buffer]
+        return [
+            weight for weight in self._graph.weights.values() if weight.role in DRAWN_ROLES and not weight.is_buffer
+        ]
 
     @cached_property
     def _standard(self) -> dict[str, Edit]:
@@ -124,8 +130,14 @@ class Planner:
 
     def _is_enough(self, targeted: Plan) -> bool:
         drawn = [edit for edit in targeted.edits if edit.std]
-        if len(drawn) > 2 and 2 * len(drawn) > len(self._matrices) and targeted.action != "scale-residual":
-            return False
+        if len(drawn) > 2 and targeted.action != "scale-residual":
+            # Several that stand out are often only the worst of a whole model drawn at one wrong scale.
+            names = {edit.name for edit in drawn}
+            left = (weight for weight in self._matrices if weight.name not in names and weight.trained is False)
+            if 2 * len(drawn) > len(self._matrices) or any(
+                w.role == "matrix" and w.gain > FAR_LARGER / 2 for w in left
+            ):
+                return False
         rest = (
             self._standard[name] for name in self._plain_trunk - {edit.name for edit in drawn} if name in self._standard
         )
@@ -136,15 +148,20 @@ class Planner:
     def _defects(self) -> Iterator[Edit]:
         """Values that are wrong at any scale."""
         everything_zeroed = any(self._graph.weights[name].role == "gain" for name in self._stuck)
+        # Leftover memory can hold plausible values too, so one bad tensor condemns its layer.
+        unset = {weight.layer for weight in self._graph.weights.values() if self._is_garbage(weight) and weight.layer}
         for weight in self._graph.weights.values():
-            is_broken = self._is_garbage(weight) or (weight.name in self._stuck and not self._stays_a_gate(weight))
+            is_unset = self._is_garbage(weight) or (
+                weight.layer in unset and weight.role not in DRAWN_ROLES | {"buffer"}
+            )
+            is_broken = is_unset or (weight.name in self._stuck and not self._stays_a_gate(weight))
             if weight.name in self._standard:
                 is_blank = weight.role == "embedding" and weight.is_constant and (not weight.is_zero or self._stuck)
                 is_flat = weight.identical_units and (not weight.is_zero or self._is_hidden_zero(weight))
                 if is_broken or is_blank or is_flat:
                     edit = self._standard[weight.name]
                     yield replace(edit, action="reinitialize") if self._is_garbage(weight) else edit
-            elif is_broken or (weight.role == "running-variance" and weight.is_zero and everything_zeroed):
+            elif is_broken or (weight.role == "running-variance" and weight.is_zero and (everything_zeroed or unset)):
                 yield self._neutral(weight)
             elif weight.role == "gain" and weight.multiplier == 1 and self._is_wrong_gain(weight):
                 yield filled(weight, 1, "reinitialize")
@@ -153,7 +170,8 @@ class Planner:
 
     def _is_hidden_zero(self, weight: Weight) -> bool:
         node = self._graph.node_of(weight)
-        return "identical-units" in self._symptoms and node.index not in self._graph.branch_ends
+        is_gate = node.index in self._graph.branch_ends or self._stays_a_gate(weight)
+        return "identical-units" in self._symptoms and not is_gate
 
     def _stays_a_gate(self, weight: Weight) -> bool:
         """The second of two zero factors, as in LoRA: it wakes by itself once the first is drawn."""
@@ -172,7 +190,7 @@ class Planner:
 
     def _neutral(self, weight: Weight) -> Edit:
         if weight.role in ("shift", "other") and len(weight.shape) > 1:
-            return normal(weight, TIED_STD, "reinitialize")
+            return normal(weight, TABLE_STD, "reinitialize")
         return filled(weight, NEUTRAL_VALUES.get(weight.role, 0) * (weight.multiplier is not None), "reinitialize")
 
     def _is_wrong_gain(self, weight: Weight) -> bool:
@@ -187,31 +205,41 @@ class Planner:
         return weight.rms > 0.9 or abs(weight.mean) > 0.4
 
     def _outliers(self) -> Iterator[Edit]:
-        """Matrices whose scale stands out."""
-        graph, found = self._graph, False
+        """Matrices whose scale stands out, in the direction that the symptoms point to."""
+        graph, symptoms = self._graph, self._symptoms
+        grows = not symptoms & FADING or bool(symptoms & {"exploding", "off-scale", "saturated-units"})
         small_heads = Schemes(graph, replace(REPAIR_STYLE, small_head=True))
+        found = False
         for name, edit in self._standard.items():
             weight, excess = edit.weight, _excess(edit)
             if weight.multiplier is None or weight.is_zero:
                 continue
-            grows = not self._symptoms & FADING or "exploding" in self._symptoms
-            compounds = self._schemes.is_loop(weight) or edit.action == "scale-residual"
-            too_large = excess > (1.2 if compounds and grows else FAR_LARGER)
-            if weight.role == "embedding" and not self._schemes.is_tied(weight) and edit.std == TIED_STD:
-                too_large &= any(self._schemes.is_tied(w) and w.rms > FAR_LARGER * TIED_STD for w in self._matrices)
-            if too_large or (excess < FAR_SMALLER and name in self._plain_trunk and not grows):
+            compounds = (self._schemes.is_loop(weight) and grows) or (
+                edit.action == "scale-residual" and bool(symptoms & {"residual-growth", "exploding", "first-loss"})
+            )
+            # A normalised branch is drawn small only to help it along, so its own size is judged without that.
+            is_damped = edit.action != "scale-residual" and graph.node_of(weight).index in graph.branch_ends
+            too_large = (weight.gain if is_damped else excess) > (CLOSE_ENOUGH if compounds else FAR_LARGER)
+            if weight.role == "embedding" and not self._schemes.is_tied(weight):
+                too_large &= weight.rms > FAR_LARGER or self._shrinks_tokens
+            if (too_large and grows) or (excess < FAR_SMALLER and name in self._plain_trunk and not grows):
                 found = True
                 yield small_heads.edit(weight) if too_large and name in graph.head_weights else edit
         yield from self._loud_positions()
-        if not found and self._symptoms == {"first-loss"}:
+        if not found and symptoms == {"first-loss"}:
             yield from (small_heads.edit(weight) for weight in self._matrices if weight.name in graph.head_weights)
+
+    @cached_property
+    def _shrinks_tokens(self) -> bool:
+        return any(self._schemes.is_tied(e.weight) and _excess(e) > FAR_LARGER for e in self._standard.values())
 
     def _loud_positions(self) -> Iterator[Edit]:
         """Position tables and class tokens, where they would drown the tokens that they are added to."""
-        shrinks = any(self._schemes.is_tied(w) and w.rms > FAR_LARGER * TIED_STD for w in self._matrices)
         for weight in self._graph.weights.values():
-            if weight.role == "shift" and weight.rms > FAR_LARGER * (TIED_STD if shrinks else 1.0):
-                yield normal(weight, TIED_STD)
+            if weight.role == "shift" and weight.shape:
+                std = tied_std(weight.shape[-1])
+                if weight.rms > FAR_LARGER * (std if self._shrinks_tokens else 1.0):
+                    yield normal(weight, std)
 
     def _redrawn(self, schemes: Schemes) -> Iterator[Edit]:
         """Every matrix that is neither a gate nor already what the scheme would draw."""

@@ -21,6 +21,8 @@ from initwatch.repair.plans import Plan
 
 ACTIVATED_SIZE = 1.4
 """What He initialisation gives a ReLU's input. It is also past the part of GELU and SiLU that shrinks a signal."""
+SMALLEST_FACTOR, LARGEST_FACTOR = 1e-3, 30.0
+"""A layer that needs more would only be hiding a fault elsewhere."""
 
 
 class _Leveller(TorchFunctionMode):
@@ -39,7 +41,7 @@ class _Leveller(TorchFunctionMode):
             return result
         name, weight, target = self._targets.pop(self._key(op.uses[0].tensor))
         size = float(result.double().square().mean().sqrt())
-        if not 0 < size < torch.inf:
+        if not target / LARGEST_FACTOR < size < target / SMALLEST_FACTOR:
             return result
         self.factors[name] = target / size
         weight.mul_(target / size)

@@ -16,8 +16,15 @@ SOFT_RELUS = frozenset({"elu", "celu", "softplus"})
 DEFAULT_SLOPES = {"prelu": 0.25, "rrelu": 0.23}
 TANH_GAIN = 5 / 3
 HEAD_STD = 0.01
-TIED_STD = 0.02
-"""A tied embedding also makes the logits, and a token's logit for itself grows with the width times this."""
+TABLE_STD = 0.02
+TIED_LOGIT = 3.0
+"""A tied embedding also makes the logits, and a token's logit for itself is up to the width times its std."""
+COORDINATES = 4
+"""A sine network's first layer sets its frequencies. With this few inputs it takes the wide draw of SIREN."""
+
+
+def tied_std(width: int) -> float:
+    return min(max(TIED_LOGIT / width, TABLE_STD), width**-0.5)
 
 
 @dataclass(frozen=True)
@@ -52,15 +59,21 @@ class Schemes:
         node = graph.node_of(weight)
         if weight.role == "embedding" or self.is_tied(weight):
             tied = weight.shape[-1] in self._tied_widths or self.is_tied(weight)
-            return normal(weight, TIED_STD if tied else 1 / self._scale_after(node), distribution=style.distribution)
+            return normal(
+                weight,
+                tied_std(weight.shape[-1]) if tied else 1 / self._scale_after(node),
+                distribution=style.distribution,
+            )
         follower = graph.follower(node)
         activation, slope = _activation(node, follower.activation)
         weight = self._split_if_fused(weight, follower.attention)
-        if style.scheme == "auto" and weight.name in graph.head_weights:
+        if style.scheme == "auto" and weight.name in graph.head_weights and activation not in RELU_FAMILY:
             std = HEAD_STD if style.small_head else 1 / math.sqrt(weight.fan_in)
             return self._plain(weight, std)
         gain = _gain(activation, slope)
         if activation in ("sin", "cos"):
+            if graph.depth[node.index] == 1 and weight.fan_in <= COORDINATES and follower.factor > 1:
+                return self._plain(weight, 1 / (weight.fan_in * math.sqrt(3)))
             return self._plain(weight, math.sqrt(2 / weight.fan_in) / follower.factor)
         if style.critical and activation in ("tanh", "sigmoid") and weight.unit_axis is not None:
             if activation == "tanh":

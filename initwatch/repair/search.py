@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from initwatch.capture.shadow import forked_randomness, seed_generators
-from initwatch.capture.survey import Patterns
-from initwatch.dataflow import MATRIX_ROLES
+from initwatch.capture.survey import Patterns, Survey
+from initwatch.dataflow import DRAWN_ROLES
 from initwatch.findings import Finding
 from initwatch.preflight import Preflight
 from initwatch.records import StepRecord
@@ -26,8 +26,15 @@ from initwatch.repair.result import Repair
 from initwatch.repair.schemes import SCHEMES, Schemes, Style
 from initwatch.report import Report
 from initwatch.rules.options import RulesOption
-from initwatch.rules.phrases import listed
 
+HOW: dict[str | None, str] = {
+    "he": "with He initialisation",
+    "xavier": "with Xavier initialisation",
+    "orthogonal": "with orthogonal initialisation",
+    "scale-residual": "by scaling down the residual branches",
+    "reinitialize": "with new starting values",
+    "reset-bias": "by resetting biases",
+}
 PROGRESS_DELAY = 3.0
 MARGINS = {"vanishing": 0.03, "vanishing_adaptive": 0.03, "exploding_forward": 20.0, "exploding_backward": 30.0}
 """A repair that only just clears the alarms would train slowly, so the search goes on for one that meets these."""
@@ -73,7 +80,7 @@ def initialize(
     assert record.dataflow is not None
     graph = record.dataflow.graph
     schemes = Schemes(graph, Style(scheme, distribution, mode))
-    matrices = (w for w in graph.weights.values() if w.role in {*MATRIX_ROLES, "embedding"} and w.trainable)
+    matrices = (w for w in graph.weights.values() if w.role in DRAWN_ROLES and w.trainable)
     edits = list(schemes.with_companions(schemes.edit(w) for w in matrices if w.layer in graph.selected))
     editor = Editor(preflight.survey)
     try:
@@ -105,7 +112,7 @@ class _Search:
         before = self._before
         fault = _init_fault(before)
         if fault is None or self._record.dataflow is None:
-            return Repair(f"Changed nothing: {_why_not(before)}", before, before)
+            return Repair(f"Changed nothing: {_why_not(before, self._preflight.survey)}", before, before)
         symptoms = {fault.rule, *(consequence.rule for consequence in fault.consequences)}
         planner = Planner(self._record.dataflow.graph, symptoms, self._preflight.rules.limits)
         try:
@@ -118,14 +125,17 @@ class _Search:
         if found is None:
             return Repair("Changed nothing: no repair that was tried cleared the alarm.", before, before)
         (plan, after), names = found, self._editor.changed
-        code = code_for(plan.edits)
+        code, count = code_for(plan.edits), f"{len(names)} tensor{'s' * (len(names) > 1)}"
+        what = f"{count} {HOW.get(plan.action, 'with a new scale')}"
         if is_safe and not dry_run:
-            return Repair(f"Repaired {listed(names)}.", before, after, names, (), code, self._editor.restore)
+            return Repair(f"Repaired {what}.", before, after, names, (), code, self._editor.restore)
         self._editor.restore()
-        reason = "this is a dry run" if is_safe else "it would redraw trained or frozen weights; include= allows that"
-        return Repair(
-            f"Changed nothing, as {reason}. The code would repair {listed(names)}.", before, after, (), names, code
+        reason = (
+            "this is a dry run"
+            if is_safe
+            else "it would redraw trained or frozen weights; fix(include=...) allows that"
         )
+        return Repair(f"Changed nothing, as {reason}. The code would repair {what}.", before, after, (), names, code)
 
     def _best(self, plans: Iterator[Plan]) -> tuple[Plan, Report] | None:
         """Leaves the model holding the plan that it returns, or as it was."""
@@ -179,8 +189,9 @@ def _is_sound(report: Report, before: Report) -> bool:
     return bool(report.layers) and all(f.rule in others and f.cause != "init" for f in report.findings if f.is_alarm)
 
 
-def _why_not(report: Report) -> str:
+def _why_not(report: Report, survey: Survey) -> str:
     alarm = next((finding for finding in report.findings if finding.is_alarm), None)
     if alarm is None:
-        return "the initialisation is sound."
+        is_whole = len(survey.selected) == len(survey.parts)
+        return "the initialisation is sound." if is_whole else "no fault shows in the selected layers."
     return f"the cause is {alarm.cause}, not the initialisation. {alarm.message}"

@@ -20,12 +20,16 @@ SENTENCES = {
     "increase-variance": "Draw these weights with a larger variance:",
     "decrease-variance": "Draw these weights with a smaller variance:",
 }
+NOT_ABOUT_SCALE = frozenset({"identical-units", "garbage", "non-finite"})
 
 
-def advice_for_init(situation: Situation, symptoms: Collection[str]) -> tuple[Advice, ...]:
+def advice_for_init(
+    situation: Situation, symptoms: Collection[str], layers: Collection[str] = ()
+) -> tuple[Advice, ...]:
     planner = Planner(situation.graph, symptoms, situation.limits)
     plan, caution = next(planner.plans(protect=True), None), ""
-    if plan is None:
+    is_precious = any(w.trained is not False for w in situation.graph.weights.values() if w.layer in layers)
+    if plan is None or (is_precious and not any(edit.weight.layer in layers for edit in plan.edits)):
         plan = next(planner.plans(protect=False), None)
         caution = "These weights are trained or frozen, so first check how they were loaded. "
     if plan is None:
@@ -33,7 +37,7 @@ def advice_for_init(situation: Situation, symptoms: Collection[str]) -> tuple[Ad
     direction, factor = plan.direction(symptoms)
     action = plan.action or direction or "reinitialize"
     advice = [Advice(action, caution + SENTENCES[action], code_for(plan.edits))]
-    if direction and direction != action:
+    if direction and direction != action and not NOT_ABOUT_SCALE.issuperset(symptoms):
         more = "larger" if direction == "increase-variance" else "smaller"
         amount = "" if factor is None else f": about {number(factor)} times {more} in standard deviation"
         advice.append(Advice(direction, f"Any scheme will do that gives the weights a {more} variance{amount}."))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from initwatch.findings import Advice, Finding
-from initwatch.rules.phrases import listed
+from initwatch.rules.phrases import layers_listed
 from initwatch.rules.situation import Situation
 
 RECONNECT = Advice(
     "reconnect-graph",
-    "Look after the last of these layers for .detach(), .data, .item(), .numpy(), torch.tensor(x) or an argmax. If "
+    "Search the code that follows the last of these layers for .detach(), .data, .item(), .numpy(), torch.tensor(x) or an argmax. If "
     "they are meant to stay as they are, freeze them with requires_grad_(False).",
 )
 
@@ -23,8 +23,8 @@ def check(situation: Situation) -> Finding | None:
         return None
     layers = tuple(dict.fromkeys(node.layer or "" for node in nodes))
     message = (
-        f"Cut in the graph: no gradient reaches {listed(layers[::-1])}, though they are trainable and the output "
-        "depends on them."
+        f"Cut in the graph: no gradient reaches {layers_listed(layers[::-1])}, though the output depends on "
+        "trainable weights there."
     )
     return Finding(
         "cut-graph", "warning", "code", message, layers, evidence={"layers": len(layers)}, advice=(RECONNECT,)

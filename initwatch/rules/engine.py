@@ -79,7 +79,9 @@ class Engine:
         for fault in fresh:
             if fault.finding.cause == "init" and not fault.finding.advice and situation.record.dataflow is not None:
                 symptoms = {rule.name for rule in fault.rules}
-                fault.finding = replace(fault.finding, advice=advice_for_init(situation, symptoms))
+                fault.finding = replace(
+                    fault.finding, advice=advice_for_init(situation, symptoms, fault.finding.layers)
+                )
         cleared = [fault for fault in self._faults if fault.finding.is_active and not fault.firing]
         for fault in cleared:
             fault.finding = replace(fault.finding, cleared_step=record.step)
@@ -139,7 +141,7 @@ class Engine:
             fresh.append(_Fault(finding, {rule}, {rule}))
             self._faults.append(fresh[-1])
             return None
-        is_new = rule not in fault.rules
+        is_new = all(known.name != rule.name for known in fault.rules)
         fault.rules.add(rule)
         fault.firing.add(rule)
         leader = replace(fault.finding, cleared_step=None)

@@ -109,6 +109,7 @@ def _finding(
     first = growing.stages[0]
     if len(growing.stages) == 1:
         where = layer(first.weighted[-1].layer)
+        where = where if len(first.weighted) == 1 else f"the block that ends in {where}"
         reason = f"{where[0].upper()}{where[1:]} alone multiplies the {what} by {number(growing.typical)}."
     else:
         onset = "" if first in trunk[:2] else f", from {layer(first.weighted[0].layer)} on"

@@ -28,9 +28,10 @@ def check(situation: Situation) -> Finding | None:
     if not bad:
         return None
     first = bad[0]
+    values = f"runs from {number(first.lowest)} to {number(first.highest)}"
     message = (
-        f"Uninitialised values in {listed([weight.name for weight in bad])}: {first.name} runs from "
-        f"{number(first.lowest)} to {number(first.highest)}. Memory from to_empty() or torch.empty() looks like this."
+        f"Uninitialised values in {listed([weight.name for weight in bad])}: {first.name} "
+        f"{'holds NaN' if math.isnan(first.highest) else values}. Memory from to_empty() or torch.empty() looks like this."
     )
     evidence = {"lowest": first.lowest, "highest": first.highest}
     return Finding("garbage", "error", "init", message, layers_of(bad), evidence=evidence)

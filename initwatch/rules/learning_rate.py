@@ -10,12 +10,13 @@ from initwatch.rules.situation import Situation
 
 def too_high(situation: Situation) -> Finding | None:
     limits, peak = situation.limits, situation.peak_update
-    ruinous = peak > limits.ruinous_update and not _has_learnt(situation) and len(situation.recent) > 1
-    if situation.large_input or not (ruinous or (peak > 5 * limits.large_update and is_stuck(situation))):
+    has_waited = situation.record.step - situation.first.step >= limits.patience
+    is_harsh = peak > (limits.harsh_update if has_waited else limits.ruinous_update) and not _has_learnt(situation)
+    if situation.large_input or not (is_harsh or (peak > limits.bold_update and is_stuck(situation))):
         return None
     message = (
         f"Learning rate too high: one step changed the median layer by {number(peak)} times the size of a sound "
-        "weight, and the model has not learnt since. About 0.001 to 0.01 is usual."
+        "weight, and the model has not learnt since. A sound step changes it by a hundredth or less."
     )
     evidence = {"largest_update": peak, "learning_rate": situation.recent[-1].learning_rate or 0.0}
     return Finding("learning-rate-high", "warning", "learning-rate", message, evidence=evidence, advice=(LOWER_RATE,))
@@ -32,7 +33,7 @@ def too_low(situation: Situation) -> Finding | None:
         return None
     message = (
         f"Learning rate too low: no step has changed any layer by more than {number(largest)} of its size, at a "
-        f"rate of {number(now.learning_rate or 0)}. About 0.001 is usual."
+        f"rate of {number(now.learning_rate or 0)}. A sound step changes one by about a thousandth."
     )
     advice = Advice("raise-learning-rate", "Raise the learning rate tenfold at a time until the loss moves.")
     evidence = {"largest_update_ratio": largest, "learning_rate": now.learning_rate or 0.0}
@@ -42,5 +43,6 @@ def too_low(situation: Situation) -> Finding | None:
 def _has_learnt(situation: Situation) -> bool:
     first, now = situation.opening[0], situation.recent[-1]
     if now.loss is not None and first.loss is not None:
-        return now.loss < min(first.loss, now.chance or first.loss)
+        lowest = min(now.loss, situation.lowest_loss or now.loss)
+        return lowest < situation.limits.plateau * min(first.loss, now.chance or first.loss)
     return (now.output_gradient or 0.0) < 0.5 * (first.output_gradient or 0.0)

@@ -57,13 +57,10 @@ def _is_overflow(situation: Situation, origin: Origin) -> bool:
         return False
     if origin.place == "parameter":
         return not _is_start(situation)
-    # `exp` overflows at 89 and a sigmoid rounds to 1 at 17, so growth can break an operation long before a product.
-    grew = (origin.largest_operand or 0) > 15 and not _is_start(situation) and _has_grown(situation)
+    limits = situation.limits
+    is_large = (origin.largest_operand or 0) > limits.large_operand
+    grew = is_large and not _is_start(situation) and situation.peak_update > limits.bold_update
     return origin.overflow or grew or (origin.place == "unknown" and not situation.record.skipped_steps)
-
-
-def _has_grown(situation: Situation) -> bool:
-    return situation.peak_update > 10 * situation.limits.large_update
 
 
 def _source(situation: Situation, origin: Origin) -> tuple[str, Cause, tuple[Advice, ...]]:

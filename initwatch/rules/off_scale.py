@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from initwatch.dataflow import MATRIX_ROLES, Weight
 from initwatch.findings import Finding
 from initwatch.rules.phrases import layers_of, listed, number
@@ -30,12 +32,23 @@ def _excess(situation: Situation, weight: Weight) -> float | None:
     if weight.like or weight.multiplier is None or not weight.rms < limits.garbage:
         return None
     node = graph.node_of(weight)
-    if weight.role in MATRIX_ROLES and weight.gain > limits.off_scale:
+    if weight.role in MATRIX_ROLES:
+        common = abs(weight.mean) * weight.multiplier * weight.fan_in
+        if max(weight.gain, common) < limits.off_scale_recurrent:
+            return None
         follower = graph.follower(node)
         source = graph.nodes[node.inputs[0]].rms if node.inputs else None
         # Large weights are right for small inputs, and before a small constant.
-        size = weight.gain * min(follower.factor, 1.0) * min(max(source or 1.0, 1e-3) * 3, 1.0)
-        limit = limits.off_scale_normalised if follower.is_normalised or weight.trained else limits.off_scale
+        damping = min(follower.factor, 1.0) * min(max(source or 1.0, 1e-3) * 3, 1.0)
+        size, limit = weight.gain * damping, limits.off_scale
+        if weight.trained:
+            limit *= math.sqrt(limits.trained_allowance)
+        elif follower.is_normalised:
+            limit = limits.off_scale_normalised
+        elif weight.role == "recurrent":
+            size, limit = weight.gain, limits.off_scale_recurrent
+        elif size <= limit and weight.trainable and not weight.is_constant:
+            size, limit = common * damping, limits.common_gain
     elif weight.role == "bias" and weight.name not in graph.head_weights and not weight.trained:
         size, limit = weight.rms, limits.large_bias
         if size > limit and graph.follower(node).is_normalised:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from initwatch.findings import Advice, Finding
-from initwatch.rules.phrases import listed
+from initwatch.rules.phrases import layers_listed
 from initwatch.rules.situation import Situation
 
 REBUILD = Advice(
@@ -23,7 +23,7 @@ def check(situation: Situation) -> Finding | None:
         return None
     message = (
         f"Wrong optimizer: it holds {facts.idle_strangers} parameters that are not the model's and get no gradient, "
-        f"while nothing updates {listed(learning)}."
+        f"while nothing updates {layers_listed(learning)}."
     )
     evidence = {"idle_parameters": facts.idle_strangers, "layers_not_updated": len(learning)}
     return Finding("optimizer-mismatch", "error", "code", message, learning, evidence=evidence, advice=(REBUILD,))

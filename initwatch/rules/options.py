@@ -22,9 +22,10 @@ class Rules:
         self,
         off: Iterable[str] = (),
         thresholds: Mapping[str, float] | None = None,
-        extra: Iterable[UserRule] = (),
+        extra: UserRule | Iterable[UserRule] = (),
     ) -> None:
-        off, thresholds, extra = [off] if isinstance(off, str) else list(off), dict(thresholds or {}), list(extra)
+        off, thresholds = [off] if isinstance(off, str) else list(off), dict(thresholds or {})
+        extra = [extra] if callable(extra) else list(extra)
         _require_known("off", off, NAMES)
         _require_known("thresholds", thresholds, [field.name for field in fields(Thresholds)])
         for name, value in thresholds.items():

@@ -11,7 +11,14 @@ from initwatch.findings import Advice, Cause
 from initwatch.graph import Stage
 from initwatch.records import StepRecord
 
-ACTIVATION_NAMES = {"relu": "ReLU", "leaky_relu": "LeakyReLU", "gelu": "GELU", "silu": "SiLU", "elu": "ELU"}
+ACTIVATION_NAMES = {
+    "relu": "ReLU",
+    "leaky_relu": "LeakyReLU",
+    "gelu": "GELU",
+    "silu": "SiLU",
+    "elu": "ELU",
+    "relu6": "ReLU6",
+}
 
 LOWER_RATE = Advice("lower-learning-rate", "Divide the learning rate by 10, or warm it up from zero.")
 NORMALISE_INPUTS = Advice(
@@ -51,7 +58,7 @@ def number(value: float) -> str:
 
 
 def layer(name: str | None) -> str:
-    return "the loss" if name is None else f"layer {name}" if name else "the model's own forward"
+    return "the loss" if name is None else f"layer {name}" if name else "the top-level module"
 
 
 def layers_of(items: Iterable[Node | Weight]) -> tuple[str, ...]:
@@ -61,6 +68,10 @@ def layers_of(items: Iterable[Node | Weight]) -> tuple[str, ...]:
 def listed(names: Sequence[str]) -> str:
     shown = ", ".join(name or "(model)" for name in names[:3])
     return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
+
+
+def layers_listed(names: Sequence[str]) -> str:
+    return layer(names[0]) if len(names) == 1 else f"layers {listed(names)}"
 
 
 def typical_stage(stages: Sequence[Stage], record: StepRecord) -> str:
@@ -76,4 +87,5 @@ def _stage_name(stage: Stage, record: StepRecord) -> str:
     name = stats.kind if stats and stage.weighted[0].layer else "layer"
     if not activations or activations[0].layer == stage.weighted[0].layer:
         return name
+    name += " + norm" * stage.is_normalised
     return f"{name} + {ACTIVATION_NAMES.get(activations[0].operation, activations[0].operation.capitalize())}"

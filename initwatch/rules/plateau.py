@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from statistics import mean
 
 from initwatch.findings import Advice, Finding
+from initwatch.rules import exploding, vanishing
+from initwatch.rules.advice import advice_for_init
 from initwatch.rules.phrases import number
 from initwatch.rules.situation import Situation, finite
 
@@ -35,7 +38,25 @@ def check(situation: Situation) -> Finding | None:
         return None
     message = (
         f"The loss does not fall: it was {number(first.loss or 0)} at step {first.step} and is {number(now.loss or 0)} "
-        f"at step {now.step}. The start, the inputs and the size of the updates all look sound."
+        f"at step {now.step}."
     )
     evidence = {"first_loss": first.loss or 0.0, "loss": now.loss or 0.0}
-    return Finding("plateau", "warning", "unknown", message, evidence=evidence, advice=(OVERFIT,))
+    start = _in_hindsight(situation)
+    suspect = start.record.dataflow and (vanishing.at_start(start) or exploding.at_start(start))
+    if not suspect:
+        return Finding("plateau", "warning", "unknown", message, evidence=evidence, advice=(OVERFIT,))
+    message += f" The start was close to an alarm. {suspect.message}"
+    advice = (*(suspect.advice or advice_for_init(start, [suspect.rule])), OVERFIT)
+    return replace(suspect, rule="plateau", message=message, evidence={**evidence, **suspect.evidence}, advice=advice)
+
+
+def _in_hindsight(situation: Situation) -> Situation:
+    limits, factor = situation.limits, situation.limits.hindsight
+    stricter = replace(
+        limits,
+        vanishing=limits.vanishing * factor,
+        vanishing_adaptive=limits.vanishing_adaptive * factor,
+        exploding_backward=limits.exploding_backward / factor,
+        exploding_normalised=limits.exploding_backward,
+    )
+    return replace(situation, record=situation.first, limits=stricter)

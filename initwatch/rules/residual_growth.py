@@ -19,7 +19,8 @@ def check(situation: Situation) -> Finding | None:
         if (chain.stages[-1].end.rms or 0.0) > situation.limits.residual_growth:
             message = (
                 f"Residual growth: each of {len(chain.stages)} blocks multiplies the stream by "
-                f"{number(chain.typical)}, {number(chain.total)} in all. With no norm, a branch must start much smaller than its skip."
+                f"{number(chain.typical)}, {number(chain.total)} in all. With no norm, a branch must start "
+                "much smaller than its skip."
             )
             layers = layers_of(n for stage in chain.stages for n in stage.weighted if n.index in graph.branch_ends)
             evidence = {"gain_per_block": chain.typical, "growth": chain.total}

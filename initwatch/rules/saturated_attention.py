@@ -20,12 +20,14 @@ def check(situation: Situation) -> Finding | None:
         if (node.peak or 0.0) > limits.attention_peak
         if node is source or (source.rms or 0.0) > limits.attention_scores
     ]
-    if 2 * len(peaked) <= len(scores) or situation.large_input:
+    if not peaked or situation.large_input:
         return None
     targets = {scores[node].index for node in peaked}
     dense = (node for node in graph.nodes if node.kind == "dense" and graph.is_fresh([node]))
     projections = [node for node in dense if (met := graph.follower(node).attention) and met.index in targets]
-    if not projections:
+    # Large embeddings saturate a post-norm model's first layer alone, and it trains all the same.
+    too_large = any(weight.gain > limits.attention_gain for node in projections for weight in graph.weights_of(node))
+    if not projections or not (too_large or 2 * len(peaked) > len(scores)):
         return None
     peak = median(node.peak or 0.0 for node in peaked)
     message = (

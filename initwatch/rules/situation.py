@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median
 
+from initwatch.dataflow import mostly_trained
 from initwatch.findings import Cause
-from initwatch.graph import Graph, Stage
+from initwatch.graph import Graph, Stage, ratio
 from initwatch.records import LayerStats, StepRecord
 from initwatch.rules.thresholds import Thresholds
 
@@ -80,7 +81,7 @@ class Situation:
     @property
     def is_pretrained(self) -> bool:
         weights = self.first_graph.weights.values() if self.first_graph else ()
-        return not self.is_fresh or any(weight.trained for weight in weights)
+        return not self.is_fresh or mostly_trained(weights)
 
     @property
     def is_solved(self) -> bool:
@@ -98,7 +99,11 @@ class Situation:
         """For a run that started soundly and has come to harm."""
         if self.large_input is not None:
             return "data"
-        return "learning-rate" if self.peak_update > self.limits.large_update else "unknown"
+        # The step that did the harm may not have been recorded, but a rate that has jumped since tells its size.
+        facts, last = self.record.optimizer, self.recent[-1] if self.recent else None
+        jump = ratio(facts.learning_rate, last.learning_rate) if facts and last else None
+        update = max(self.peak_update, (last.update or 0.0) * jump if last and jump else 0.0)
+        return "learning-rate" if update > self.limits.large_update else "unknown"
 
 
 def pulse_of(record: StepRecord, graph: Graph | None) -> Pulse:

@@ -10,8 +10,8 @@ class Thresholds:
     # The start. A signal's gain is multiplied up along the trunk, leaving out the weakest stage: one small
     # stage is a gate, which gets a healthy gradient itself and grows.
 
-    vanishing: float = 3e-3
-    """Under SGD. ReLU stacks at torch's default sit at chance for hundreds of steps from 8 layers on, at 2e-3."""
+    vanishing: float = 7e-3
+    """Under SGD. ReLU stacks at torch's default train at 5 layers (4e-2) and sit at chance from 7 on (6e-3)."""
     vanishing_adaptive: float = 3e-4
     """Adam undoes a gradient's scale: the same stacks keep up at 10 layers, at 3e-4, and fall behind from 12."""
     vanishing_trained: float = 1e-8
@@ -30,8 +30,12 @@ class Thresholds:
     """How much further trained weights may go: the residual streams of language models grow a thousandfold."""
     off_scale: float = 50.0
     """One layer's gain. Its neighbours' effective learning rate changes with the square of it."""
-    off_scale_normalised: float = 3e3
-    """A norm hides the gain, and only slows that layer's own learning."""
+    off_scale_normalised: float = 200.0
+    """A norm hides the gain, and the layer learns slower by its square. Unit-normal kernels, up to 70, get by."""
+    off_scale_recurrent: float = 5.0
+    """A recurrent matrix's gain. It saturates the state in one step, whatever the sequence's length."""
+    common_gain: float = 15.0
+    """Mean times fan-in: what weights of one sign do to activations of one sign. Zero-mean draws stay near 1."""
     large_bias: float = 20.0
     """A hidden bias this large leaves a signal of size 1 a twentieth of what the next layer sees."""
     garbage: float = 1e8
@@ -46,6 +50,8 @@ class Thresholds:
     """Mean largest probability. Scores with a spread of 6 give 0.7 and still train; 20 gives 0.9."""
     attention_scores: float = 4.0
     """Scores smaller than this cannot saturate a softmax, so a mask has done it."""
+    attention_gain: float = 3.0
+    """Queries and keys with this gain give scores a spread of 9, so the weights and not their input are to blame."""
     first_loss: float = 15.0
     """Nats above chance. He on a classifier's head costs up to 10, which the first steps remove."""
     tied_logits: float = 6.0
@@ -54,6 +60,9 @@ class Thresholds:
     """A gradient's growth through time. Orthogonal and identity starts stay under 10."""
     residual_growth: float = 30.0
     """Of the stream through blocks without a norm: about 7 blocks that each add as much as they receive."""
+
+    hindsight: float = 3.0
+    """Once the loss has failed to fall, a start that came within this factor of an alarm is the likeliest cause."""
 
     # The data.
 
@@ -72,14 +81,20 @@ class Thresholds:
 
     large_update: float = 0.02
     """Sound runs peak between 1e-3 and 0.2, so this alone proves nothing. With damage, it names the culprit."""
+    bold_update: float = 0.1
+    """The top of the sound range. It is blamed for a loss that never falls, and for an operation that breaks."""
     ruinous_update: float = 2.5
     """One step has replaced the weights several times over."""
+    harsh_update: float = 0.5
+    """Some runs bear this. One that has learnt nothing after `patience` steps of it does not."""
     small_update: float = 2e-5
     """The largest layer's change over its weight. From scratch, nothing happens in 10,000 such steps."""
     small_update_trained: float = 1e-7
     """Fine-tuning moves weights by 1e-5 a step. Below 1e-7 float32 rounds the step away."""
     blow_up: float = 1e3
     """Growth since the start of both the activations and the loss. Large targets grow only the first."""
+    large_operand: float = 15.0
+    """A sigmoid rounds to 1 at 17 and `exp` overflows at 89, so growth can break them long before any product."""
     faded: float = 1e-7
     """The first layer's share of the gradient in mid-run: under float32's precision."""
     patience: int = 32
