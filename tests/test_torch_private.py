@@ -254,6 +254,12 @@ def test_is_compiled_function():
     assert list(map(private.is_compiled_function, kinds)) == [False, True, False]
 
 
+def test_is_compiled_node():
+    functions = (torch.exp, torch.compile(lambda x: x.exp(), backend="aot_eager"))
+    outputs = [function(torch.ones(2, requires_grad=True)) for function in functions]
+    assert [private.is_compiled_node(output.grad_fn) for output in outputs] == [False, True]
+
+
 def test_eager_only():
     compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
     with private.eager_only():

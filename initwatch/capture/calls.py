@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from initwatch.capture import torch_private
+from initwatch.capture.links import Source
 from initwatch.capture.logits import LogitSample
 from initwatch.capture.meter import Reading
 from initwatch.capture.shadow import RandomState
@@ -42,6 +43,8 @@ class Call:
         """Of the gradients that came in from the loss. Read only to tell where a NaN came from."""
         self.output_gradients: dict[int, Tensor] = {}
         """Kept only for a replay, by position among the outputs that need a gradient."""
+        self.sources: list[list[Source]] = []
+        """Kept only for a replay: the earlier calls' outputs that each input was computed from."""
 
     def inputs(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))

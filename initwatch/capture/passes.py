@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from initwatch.capture import torch_private
+from initwatch.capture import links, torch_private
 from initwatch.capture.calls import Call, differentiable
 from initwatch.capture.gauge import Gauge, Number
 from initwatch.capture.logits import LogitSample
@@ -57,6 +57,7 @@ class Passes:
         self.tracer: Tracer | None = None
         self.latest: Call | None = None
         self.before_next_call: Callable[[Any, Any], None] | None = None
+        self.after_traced_call: Callable[[Call, list[Tensor]], None] | None = None
         self._survey, self._gauge, self._observer = survey, gauge, observer
         self._devices: list[torch.device] | None = None
         self._order = count()
@@ -139,6 +140,8 @@ class Passes:
         if self._devices is None:
             self._devices = accelerators(self._survey.model)
         call = Call(again, args, kwargs, self._devices, next(self._order))
+        if self.keeps_gradients:
+            call.sources = links.sources_of(self, (args, kwargs))
         if self.tracing:
             self.latest = None
             if self.tracer is None or not (self._waiting or self._frozen):
@@ -149,6 +152,8 @@ class Passes:
 
     def _close(self, call: Call, part: Part | None, output: Any, checkpointed: bool) -> None:
         outputs = [] if checkpointed else differentiable(output)
+        if self.tracing and self.after_traced_call is not None:
+            self.after_traced_call(call, outputs)
         self.latest = call
         self._checkpointed |= checkpointed
         if not outputs and (checkpointed or part is None or part.module.training):
@@ -157,6 +162,7 @@ class Passes:
             self._waiting.add(call)
         if self.keeps_gradients:
             OutputGradients(call.output_gradients, partial(self._arrive, call), self._observer.fail).listen(outputs)
+            links.mark_outputs(self, call.order, outputs)
         for tensor in outputs:
             on_gradient(tensor, partial(self._output_gradient, call), call.args)
         if self.detailed and (main := main_tensor(output)) is not None and main.requires_grad and main.dim() > 1:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
+from inspect import isfunction, ismethod
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from initwatch.capture import torch_private
+from initwatch.capture.calls import Call
 from initwatch.capture.passes import Passes
+from initwatch.capture.shadow import nodes_above
 from initwatch.capture.survey import Part, Survey, unwrap
 from initwatch.capture.taps import TapSet, compiled_in_place
 
@@ -36,6 +39,7 @@ class Placement:
         self._wrappers = {w: survey.by_module[id(unwrap(w))] for w in (*survey.wrappers, *_wrappers_elsewhere(survey))}
         self._compiled_parts: set[Part] = set()
         self._placed: tuple[Any, ...] | None = None
+        passes.after_traced_call = self._notice_compiled_function
         self._registration = register_module_module_registration_hook(self._on_registration)
 
     def place(self, *, layers: bool, everything: bool) -> None:
@@ -86,15 +90,24 @@ class Placement:
         with self._taps.lifted(tapped):
             return self._passes.outermost(part, part.module, forward, args, kwargs)
 
+    def _notice_compiled_function(self, call: Call, outputs: list[Tensor]) -> None:
+        """A compiled function that calls layers shows only in the graph, as one node that holds their weights."""
+        if not isinstance(call.function, nn.Module) or not _has_children(call.function):
+            return
+        compiled = filter(torch_private.is_compiled_node, nodes_above(outputs))
+        held = {id(getattr(above, "variable", None)) for node in compiled for above, _ in node.next_functions}
+        unseen = set(self._survey.selected) - {reading.part for reading in call.readings} if held else ()
+        if any(id(weight) in held for part in unseen for weight in part.weights()):
+            self.compiled = True
+            self._changed()
+
     def _is_inside_compiled(self, part: Part) -> bool:
         return any(above in self._compiled_parts for above in part.lineage() if above is not part)
 
     def _look_at_wrappers(self) -> None:
-        self._compiled_parts = {
-            part
-            for part in self._survey.parts.values()
-            if compiled_in_place(part.module) or torch_private.is_compiled_function(type(part.module).forward)
-        }
+        parts = self._survey.parts.values()
+        self._compiled_parts = {part for part in parts if compiled_in_place(part.module)}
+        self.compiled |= _has_compiled_method(part.module for part in parts)
         for wrapper, part in self._wrappers.items():
             kind = type(wrapper).__name__
             spreads = isinstance(wrapper, nn.DataParallel) and torch.cuda.device_count() > 1
@@ -113,6 +126,21 @@ class Placement:
     def _changed(self) -> None:
         self._placed = None
         self._on_change()
+
+
+def _has_children(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def _has_compiled_method(modules: Iterable[nn.Module]) -> bool:
+    """One that may call layers, which no tap would then see. A leaf's is just part of that layer's work."""
+    parents = list(filter(_has_children, modules))
+    kinds = {kind for own in set(map(type, parents)) for kind in own.__mro__}
+    declared = (value for kind in kinds for value in vars(kind).values() if isfunction(value))
+    assigned = (
+        v for m in parents for v in vars(m).values() if isfunction(v) and ismethod(getattr(v, "__wrapped__", 0))
+    )
+    return any(map(torch_private.is_compiled_function, (*declared, *assigned)))
 
 
 def _is_wrapper_type(kind: type) -> bool:

@@ -227,7 +227,7 @@ class Recorder:
             self._scaling.read_into(step, optimizer)
             step.take_gradients(optimizer)
             step.piled |= step.detailed and optimizer is not None and optimizer not in step.found_clear
-            if self._is_last(optimizer) or (step.replayed and step.summary is None):
+            if self._is_last(optimizer) or step.replayed:
                 step.summary = step.summarise()
             finite = step.summary.is_finite() if step.summary else step.gradients_are_finite()
             if step.detailed and optimizer is not None:

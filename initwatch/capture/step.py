@@ -50,7 +50,8 @@ class Step:
         self.origin: Origin | None = None
         self.summary: Summary | None = None
         self.updates = Updates(gauge)
-        self._losses_before_backward = 0
+        self._losses_before_backward = self._segments_replayed = 0
+        self._replays: Summary | None = None
         self._survey, self._gauge, self._note = survey, gauge, note
 
     def calls(self) -> list[Call]:
@@ -126,28 +127,36 @@ class Step:
         return found and origin.with_batch(found, self.batches or None)
 
     def _replay(self, real: Summary, squares: dict[int, Number]) -> Summary:
-        """Layers' figures come from the replay; the weights' gradients are the real step's."""
-        groups = [sorted(s.calls, key=lambda call: call.order) for s in self.segments]
-        once = {call: index for index, group in reversed(list(enumerate(groups))) for call in group}
-        groups = [[call for call in group if once[call] == index] for index, group in enumerate(groups)]
+        """Layers' figures come from the replay; the weights' gradients are the real step's.
+
+        Each optimizer's passes are replayed before it steps, and only then, as it changes the weights that they used.
+        """
+        segments, is_claimed = self.segments[self._segments_replayed :], self.claimed == len(self.segments)
+        summary = self._replays if is_claimed else None
         try:
-            if self._survey.is_sharded():
-                raise origin.WouldCommunicate("its weights are sharded")
-            with origin.NoCollectives() if ranks.is_distributed() else nullcontext():
-                record = replace(real.record, replayed=True)
-                summary = run_trial(
-                    self._survey,
-                    list(filter(None, groups)),
-                    record,
-                    trace=self.traced,
-                    sampled=self.sampled,
-                    scale=self.scale,
-                )
+            if summary is None:
+                summary = self._run_again(segments, real.record, trace=self.traced)
+            elif segments:
+                summary.absorb(self._run_again(segments, real.record, trace=False))
         except Exception as error:
             self._note(f"The layers of this compiled model cannot be measured, as it cannot be run again: {error}")
             return real
+        if is_claimed:
+            self._replays, self._segments_replayed = summary, len(self.segments)
+            for call in self.calls():
+                call.output_gradients.clear()
         summary.take_weight_gradients([self._survey.parts[name] for name in summary.tallies], squares, self.scale)
         return summary
+
+    def _run_again(self, segments: list[Segment], record: StepRecord, *, trace: bool) -> Summary:
+        if self._survey.is_sharded():
+            raise origin.WouldCommunicate("its weights are sharded")
+        groups = [sorted(segment.calls, key=lambda call: call.order) for segment in segments]
+        once = {call: index for index, group in reversed(list(enumerate(groups))) for call in group}
+        groups = [own for index, group in enumerate(groups) if (own := [c for c in group if once[c] == index])]
+        with origin.NoCollectives() if ranks.is_distributed() else nullcontext():
+            record = replace(record, replayed=True)
+            return run_trial(self._survey, groups, record, trace=trace, sampled=self.sampled, scale=self.scale)
 
 
 def release(segments: list[Segment]) -> None:

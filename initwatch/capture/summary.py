@@ -50,6 +50,13 @@ class Summary:
         self.gradient_squares = total and total / factor
         self.record = replace(self.record, without_gradient=tuple(without_gradient))
 
+    def absorb(self, later: Summary) -> None:
+        """Add the passes that a later optimizer of the same step used."""
+        for name, tally in later.tallies.items():
+            if self.tallies.setdefault(name, tally) is not tally:
+                self.tallies[name].add_rank(tally, sharded=False)
+        self.last, self.samples = later.last or self.last, later.samples | self.samples
+
     def finish(self) -> StepRecord:
         known = self.gradient_squares is not None and self.scale_known
         return replace(

@@ -116,6 +116,11 @@ def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
 
 
+def is_compiled_node(node: Any) -> bool:
+    """Whether an autograd node is the backward pass of a whole compiled graph."""
+    return node.name() == "CompiledFunctionBackward"
+
+
 def eager_only() -> AbstractContextManager[Any]:
     """Nothing is compiled until dynamo is imported, and importing it takes a second."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

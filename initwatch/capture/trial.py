@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from initwatch.capture.calls import Call, differentiable, random_gradients
 from initwatch.capture.gauge import Gauge, Number, read
+from initwatch.capture.links import Source, linked
 from initwatch.capture.meter import weight_gradients
 from initwatch.capture.passes import Passes, Segment
 from initwatch.capture.shadow import keep_gradients, leaves, shadowed
@@ -61,7 +62,7 @@ def run_trial(
             taps.add(part.module, part, passes.on_call)
         reached: set[int] = set()
         for group in groups:
-            outputs = [(call, _forward(passes, call)) for call in group]
+            outputs = _forward(passes, group)
             reached |= backward_from(outputs, stack, project=not record.replayed)
             passes.tracing = False
         loss = outputs[-1][1]
@@ -107,7 +108,13 @@ def backward_from(outputs: Sequence[tuple[Call, Any]], stack: ExitStack, *, proj
     return set(map(id, reached))
 
 
-def _forward(passes: Passes, call: Call) -> Any:
-    function: Callable[..., Any] = call.function
-    with call.again() as (args, kwargs):
-        return passes.outermost(None, function, function, args, kwargs)
+def _forward(passes: Passes, calls: Sequence[Call]) -> list[tuple[Call, Any]]:
+    outputs = []
+    made: dict[Source, Tensor] = {}
+    for call in calls:
+        with call.again() as arguments:
+            args, kwargs = linked(arguments, call.sources, made)
+            output = passes.outermost(None, call.function, call.function, args, kwargs)
+        outputs.append((call, output))
+        made |= {(call.order, position): tensor for position, tensor in enumerate(differentiable(output))}
+    return outputs

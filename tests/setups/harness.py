@@ -147,8 +147,9 @@ def reference(model, backward):
     backward(model)
     figures = {}
     for name, module in leaves.items():
-        values = torch.cat([output.detach().flatten() for output in outputs[module]]).double()
-        gradients = torch.cat([output.grad.flatten() for output in outputs[module]]).double()
+        reached = [output for output in outputs[module] if output.grad is not None]
+        values = torch.cat([output.detach().flatten() for output in reached]).double()
+        gradients = torch.cat([output.grad.flatten() for output in reached]).double()
         weight = getattr(module, "weight", None)
         figures[name] = {
             "activation_mean": values.mean().item(),

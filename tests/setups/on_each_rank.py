@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from lightning_fabric import Fabric
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from setups import harness
 from setups.fitting import Manual, Module, batchwise_module, loader, trainer_for
@@ -362,6 +363,20 @@ def test_fsdp1_is_refused_once(caplog, watches_inner):
     assert not report.ok and not report.layers
     assert ["FullyShardedDataParallel cannot be measured" in note for note in report.notes] == [True]
     assert sum(from_each_rank(caplog.text.count("cannot be measured"))) == 1
+
+
+def test_fabric():
+    def train(run):
+        fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+        fabric.launch()
+        model, optimizer = fabric.setup(run.model, sgd(run.model))
+        with run.watch(model, optimizer):
+            for data in run.batches():
+                optimizer.zero_grad()
+                fabric.backward(loss_of(model, share(data)))
+                optimizer.step()
+
+    assert_works(train)
 
 
 class Sharded(Module):

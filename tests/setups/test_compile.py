@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from setups import harness
 from setups.harness import Net, Run, assert_works, loss_of, plain_step, sgd, split
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import initwatch
 
@@ -197,21 +198,58 @@ class CompilesAMethod(Net):
         return x
 
 
-def test_compiled_method_inside_an_eager_forward():
+class Decorated(CompilesAMethod):
+    trunk = torch.compile(CompilesAMethod.trunk, **QUICK)
+
+
+@pytest.mark.parametrize("build", [CompilesAMethod, Decorated])
+def test_compiled_method_inside_an_eager_forward(build):
     graphs = []
+
+    def eagerly(model, data):
+        with torch.compiler.set_stance("force_eager"):
+            harness.plain_backward(model, data)
 
     def train(run):
         torch.compiler.reset()
         counters.clear()
-        run.model.trunk = torch.compile(run.model.trunk, **QUICK)
+        if build is CompilesAMethod:
+            run.model.trunk = torch.compile(run.model.trunk, **QUICK)
         optimizer = sgd(run.model)
         with run.watch(run.model, optimizer):
             for data in run.batches():
                 plain_step(run.model, optimizer, data)
         graphs.append(counters["stats"]["unique_graphs"])
 
-    assert_works(train, CompilesAMethod)
+    assert_works(train, build, eagerly)
     assert graphs == [1, 1, 1]
+
+
+def test_compiled_function_inside_an_eager_forward():
+    def train(run):
+        torch.compiler.reset()
+        run.model.run_block = torch.compile(harness.call_block, **QUICK)
+        optimizer = sgd(run.model)
+        with run.watch(run.model, optimizer):
+            for data in run.batches():
+                plain_step(run.model, optimizer, data)
+
+    assert assert_works(train).record(0).replayed
+
+
+def test_checkpoints_and_evaluation():
+    def backward(model, data):
+        with torch.no_grad():
+            model.eval()(data[0] * 100)
+        harness.plain_backward(model.train(), data)
+
+    def train(run):
+        run.model.run_block = partial(checkpoint, use_reentrant=False)
+        loop("wrapper", "compile-first-inner", backward=backward, graphs=graphs)(run)
+
+    graphs = []
+    assert_works(train, partial(Net, depth=3))
+    assert graphs == [2, 2, 2]
 
 
 def loss_function_loop(tracked):

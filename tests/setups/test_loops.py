@@ -110,7 +110,8 @@ def test_sparse_gradients_with_an_optimizer_of_their_own():
     assert_works(train, Lookup, backward)
 
 
-def test_gan():
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_gan(compiled):
     def build():
         generator = nn.Sequential(harness.sequential(), nn.Linear(harness.CLASSES, harness.FEATURES))
         return nn.ModuleDict({"generator": generator, "critic": harness.batchwise_net()})
@@ -123,6 +124,9 @@ def test_gan():
         return F.softplus(-model.critic(model.generator(real.flip(0)))).mean()
 
     def train(run):
+        torch.compiler.reset()
+        for network in run.model.values() if compiled else ():
+            network.forward = torch.compile(network.forward, backend="eager")
         turns = {critic_loss: sgd(run.model.critic), generator_loss: sgd(run.model.generator)}
         with run.watch(run.model, list(turns.values())):
             for real, _ in run.batches():
@@ -133,16 +137,20 @@ def test_gan():
 
     run = harness.assert_unchanged(train, build)
     assert harness.logged(run.log_dir).steps == [0, 1, 2, 4]
-    model, real = harness.restored(build, run.states[0]), harness.batch(0)[0]
-    for name, loss in {"critic": critic_loss, "generator": generator_loss}.items():
-        model.zero_grad()
-        loss(model, real).backward()
-        for path, layer in model[name].named_modules(prefix=name):
-            if isinstance(layer, nn.Linear):
-                assert run.record(0).layers[path].weight_grad_norm == pytest.approx(
-                    float(layer.weight.grad.norm()), rel=1e-3
-                )
-        sgd(model[name]).step()
+    own_norms = {}
+
+    def both_turns(model):
+        for name, loss in {"critic": critic_loss, "generator": generator_loss}.items():
+            model.zero_grad()
+            loss(model, harness.batch(0)[0]).backward()
+            for path, parameter in model[name].named_parameters(name):
+                own_norms[path] = parameter.grad.norm().item()
+            sgd(model[name]).step()
+
+    expected = harness.reference(harness.restored(build, run.states[0]), both_turns)
+    for name, figures in expected.items():
+        figures["weight_grad_norm"] = own_norms.get(f"{name}.weight")
+    harness.assert_figures(run.record(0).layers, expected)
     faulty = Run(build, faulty=True)
     train(faulty)
     harness.assert_init_fault(faulty.watcher)
