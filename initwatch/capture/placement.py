@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
 from inspect import isfunction, ismethod
 from typing import Any
@@ -147,9 +147,14 @@ def _is_wrapper_type(kind: type) -> bool:
     return torch_private.is_compiled_wrapper_type(kind) or issubclass(kind, nn.DataParallel) or kind.__name__ == FSDP1
 
 
+def _descendants(kind: type) -> Iterator[type]:
+    for child in type.__subclasses__(kind):
+        yield child
+        yield from _descendants(child)
+
+
 def _wrappers_elsewhere(survey: Survey) -> list[nn.Module]:
     """Users often hand us the model and call `torch.compile(model)`, which the model knows nothing about."""
-    objects = gc.get_objects()
-    kinds = set(filter(_is_wrapper_type, set(map(type, objects))))
-    wrappers = (o for o in objects if type(o) in kinds) if kinds else ()
+    kinds = set(filter(_is_wrapper_type, _descendants(nn.Module)))
+    wrappers = (o for o in gc.get_referrers(*kinds) if type(o) in kinds)  # an instance refers to its class
     return [w for w in wrappers if id(unwrap(w)) in survey.by_module]

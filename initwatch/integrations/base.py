@@ -15,6 +15,7 @@ from initwatch.capture.placement import Unmeasurable
 from initwatch.capture.schedule import Schedule
 from initwatch.display.text import printable
 from initwatch.findings import Finding, Severity
+from initwatch.integrations.spawn import Address
 from initwatch.preflight import Preflight
 from initwatch.repair.result import Repair
 from initwatch.repair.search import repair
@@ -53,6 +54,7 @@ class WatchesTrainer:
         self._watcher: Watcher | None = None
         self._findings: list[Finding] = []
         self._report = Report()
+        self._address = Address(self)
 
     @property
     def findings(self) -> list[Finding]:

@@ -17,7 +17,7 @@ from initwatch.capture import torch_private
 from initwatch.capture.placement import Unmeasurable
 from initwatch.capture.shadow import do_nothing
 from initwatch.integrations.base import WatchesTrainer
-from initwatch.integrations.spawn import Parcel, address_of, without_undo
+from initwatch.integrations.spawn import Parcel, without_undo
 
 # A Trainer takes a bare `callbacks=callback` only if that derives from its own package's class.
 _PACKAGES = ["pytorch_lightning", *(["lightning.pytorch"] if find_spec("lightning") else [])]
@@ -39,16 +39,6 @@ class InitWatchCallback(WatchesTrainer, _Callback):
     _must_repair = False
     _compiled_step: Callable[..., Any] | None = None
     _step = 0
-    _address: int
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> InitWatchCallback:
-        callback = super().__new__(cls)
-        callback._address = address_of(callback)
-        return callback
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned process gets a copy, which must answer to the very object that it was made from."""
-        return {**vars(self), "_address": address_of(self)}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         step, destination = torch_private.lightning_step(trainer), self._destination or _destination(trainer)

@@ -4,7 +4,6 @@ from functools import cache
 from importlib import import_module
 
 import pytorch_lightning as pl
-import torch
 import torch.nn.functional as F
 from setups import harness
 from torch import nn
@@ -70,7 +69,7 @@ def module_class(package):
 def loader(steps=range(harness.STEPS), micro_batches=1, rank=0, ranks=1):
     shares = (harness.split(harness.batch(step), ranks)[rank] for step in steps)
     parts = [part for share in shares for part in harness.split(share, micro_batches)]
-    return DataLoader(parts, batch_size=None, generator=torch.Generator())
+    return DataLoader(parts, batch_size=None)
 
 
 class KeepsStates(pl.Callback):
