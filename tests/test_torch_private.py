@@ -13,7 +13,8 @@ from lightning_fabric import Fabric
 from pytorch_lightning.strategies.strategy import _ForwardRedirection
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import distribute_tensor, init_device_mesh
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -54,8 +55,6 @@ def process_group():
 
 
 def distributed_ones():
-    from torch.distributed.tensor import distribute_tensor, init_device_mesh
-
     return distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)))
 
 
@@ -301,6 +300,13 @@ def test_callers_and_is_running_see_the_scaler():
     scaler.step(optimizer)
     optimizer.step()
     assert seen == [(True, True), (False, False)]
+
+
+def test_is_fully_sharded(process_group):
+    model = nn.Sequential(nn.Linear(2, 2))
+    assert not private.is_fully_sharded(model[0])
+    fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+    assert private.is_fully_sharded(model[0])
 
 
 def test_default_store(process_group):

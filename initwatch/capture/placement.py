@@ -18,6 +18,7 @@ from initwatch.capture.passes import Passes
 from initwatch.capture.shadow import nodes_above
 from initwatch.capture.survey import Part, Survey, unwrap
 from initwatch.capture.taps import TapSet, compiled_in_place
+from initwatch.capture.tensors import is_sharded
 
 FSDP1 = "FullyShardedDataParallel"
 """By name, as importing it takes a second."""
@@ -106,6 +107,8 @@ class Placement:
 
     def _look_at_wrappers(self) -> None:
         parts = self._survey.parts.values()
+        if any(map(_is_tensor_parallel, parts)):
+            raise Unmeasurable("tensor parallelism")
         self._compiled_parts = {part for part in parts if compiled_in_place(part.module)}
         self.compiled |= _has_compiled_method(part.module for part in parts)
         for wrapper, part in self._wrappers.items():
@@ -126,6 +129,13 @@ class Placement:
     def _changed(self) -> None:
         self._placed = None
         self._on_change()
+
+
+def _is_tensor_parallel(part: Part) -> bool:
+    """`fully_shard` splits a weight along the last axis of its mesh, and at most copies it along the others."""
+    sharded: list[Any] = list(filter(is_sharded, part.parameters()))
+    split_otherwise = any(not placement.is_replicate() for weight in sharded for placement in weight.placements[:-1])
+    return bool(sharded) and (split_otherwise or not torch_private.is_fully_sharded(part.module))
 
 
 def _has_children(module: nn.Module) -> bool:

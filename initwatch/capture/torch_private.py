@@ -161,6 +161,11 @@ def is_running(function: Any) -> bool:
     return frame is not None
 
 
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether `fully_shard` was applied to it, or to a module above it."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 

@@ -13,12 +13,14 @@ import torch.distributed as dist
 from lightning_fabric import Fabric
 from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from setups import harness
+from setups import test_transformers as on_transformers
 from setups.fitting import Manual, Module, batchwise_module, loader, trainer_for
 from setups.harness import assert_silent, batchwise_net, loss_of, plain_step, sgd, split
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import initwatch
@@ -365,6 +367,17 @@ def test_fsdp1_is_refused_once(caplog, watches_inner):
     assert sum(from_each_rank(caplog.text.count("cannot be measured"))) == 1
 
 
+@pytest.mark.parametrize("with_fsdp2", [False, True])
+def test_tensor_parallelism_is_refused(with_fsdp2):
+    run, mesh = Run(), init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
+    plan = {"blocks.0.linear": ColwiseParallel(), "blocks.1.linear": RowwiseParallel()}
+    model = parallelize_module(run.model, mesh["tensor"], plan)
+    model = fully_shard(model, mesh=mesh["data"]) if with_fsdp2 else model
+    with run.watch(model, sgd(model)):
+        harness.assert_detached(model)
+    assert ["tensor parallelism cannot be measured" in note for note in run.watcher.report().notes] == [True]
+
+
 def test_fabric():
     def train(run):
         fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
@@ -435,4 +448,14 @@ def test_lightning_fix_leaves_the_ranks_equal(strategy):
 def test_lightning_stop_on_and_no_logger():
     run = Run(batchwise_module, faulty=True)
     assert fit("ddp", run, {"stop_on": "warning"}, logger=False).global_step == 1
+    assert len(list(Path(run.log_dir).rglob("events*"))) == 1
+
+
+@pytest.mark.parametrize("fixes", [False, True])
+def test_transformers_trainer(fixes):
+    run = on_transformers.Run(faulty=True, log_dir=Run().log_dir)
+    trainer = on_transformers.train(run, {"fix": fixes, "stop_on": "warning"}, ddp_backend="gloo")
+    (assert_silent if fixes else on_transformers.assert_init_fault)(run.watcher)
+    assert trainer.state.global_step == (harness.STEPS if fixes else 1)
+    assert_ranks_equal(run.model)
     assert len(list(Path(run.log_dir).rglob("events*"))) == 1

@@ -28,7 +28,9 @@ def batch(step):
 class Samples(torch.utils.data.IterableDataset):
     def __iter__(self):
         return (
-            {key: values[row] for key, values in batch(step).items()} for step in range(9) for row in range(SAMPLES)
+            {key: values[row] for key, values in batch(step).items()}
+            for step in range(2 * harness.STEPS)
+            for row in range(SAMPLES)
         )
 
 
