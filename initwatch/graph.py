@@ -203,6 +203,16 @@ class Graph:
         return found
 
     @cached_property
+    def inside_bare_branches(self) -> frozenset[int]:
+        """The dense nodes before the last in residual branches that are not normalised."""
+        found: set[int] = set()
+        for skip, branch in self.residual_sums.values():
+            dense = {node.index for node in self._above(branch, stop=skip.index) if node.kind == "dense"}
+            if any(self.branch_ends.get(index) is False for index in dense):
+                found |= dense
+        return frozenset(found - self.branch_ends.keys())
+
+    @cached_property
     def joins_stream(self) -> frozenset[int]:
         """The branch ends whose output is added as it is, with no norm of its own."""
         return frozenset(i for i in self.branch_ends if not any(c.kind == "norm" for c in self.consumers[i]))

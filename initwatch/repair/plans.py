@@ -17,7 +17,7 @@ from initwatch.rules.garbage import is_garbage
 from initwatch.rules.thresholds import Thresholds
 from initwatch.zeros import stuck_weights
 
-REPAIR_STYLE = Style(small_head=False, scale_normalised_branches=True, gentle_loops=True)
+REPAIR_STYLE = Style(small_head=False, damp_branches=True, gentle_loops=True)
 """A level head: a small one would make the layers before it wait, which a rescued run has no need to."""
 FADING = frozenset({"vanishing", "collapse", "dead-units"})
 FAR_LARGER, FAR_SMALLER = 4.0, 0.05

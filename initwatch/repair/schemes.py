@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from initwatch.dataflow import MATRIX_ROLES, Node, Weight
 from initwatch.graph import Graph
@@ -16,6 +17,8 @@ SOFT_RELUS = frozenset({"elu", "celu", "softplus"})
 DEFAULT_SLOPES = {"prelu": 0.25, "rrelu": 0.23}
 TANH_GAIN = 5 / 3
 HEAD_STD = 0.01
+DEEP = 8
+"""Up to this many residual branches, scaling their last layers is enough."""
 TABLE_STD = 0.02
 TIED_LOGIT = 3.0
 """A tied embedding also makes the logits, and a token's logit for itself is up to the width times its std."""
@@ -33,7 +36,8 @@ class Style:
     distribution: str = "normal"
     mode: str = "fan_in"
     small_head: bool = True
-    scale_normalised_branches: bool = False
+    damp_branches: bool = False
+    """Also shrink normalised branches, and the inner layers of a deep stack of bare ones."""
     critical: bool = False
     """Use the gain at which the activation's slope at zero is undone, as very deep tanh and sigmoid stacks need."""
     gentle_loops: bool = False
@@ -43,9 +47,16 @@ class Style:
 class Schemes:
     def __init__(self, graph: Graph, style: Style) -> None:
         self._graph, self._style = graph, style
-        tables = [weight for weight in graph.weights.values() if weight.role == "embedding"]
-        self._tied_widths = {weight.shape[-1] for weight in tables if self.is_tied(weight)}
+        tied = [weight for weight in graph.weights.values() if self.is_tied(weight)]
+        self._tied_stds = {weight.shape[-1]: self._tied_std(weight) for weight in tied}
+        """By width: the tables that are added to a tied one must be as small as it is."""
         self._branches = {flag: sum(n == flag for n in graph.branch_ends.values()) for flag in (False, True)}
+
+    @cached_property
+    def _is_rectified_stack(self) -> bool:
+        stages = [stage for trunk in self._graph.trunks for stage in trunk[:-1]]
+        rectified = (s.is_plain and any(node.operation in RELU_FAMILY for node in s.nodes) for s in stages)
+        return len(stages) > 2 and all(rectified)
 
     def is_tied(self, weight: Weight) -> bool:
         return {"embedding", "dense"} <= {node.kind for node in self._graph.uses.get(weight.name, ())}
@@ -58,18 +69,15 @@ class Schemes:
         graph, style = self._graph, self._style
         node = graph.node_of(weight)
         if weight.role == "embedding" or self.is_tied(weight):
-            tied = weight.shape[-1] in self._tied_widths or self.is_tied(weight)
-            return normal(
-                weight,
-                tied_std(weight.shape[-1]) if tied else 1 / self._scale_after(node),
-                distribution=style.distribution,
-            )
+            std = self._tied_stds.get(weight.shape[-1]) or 1 / self._constant(graph.consumers[node.index])
+            return normal(weight, std, distribution=style.distribution)
         follower = graph.follower(node)
         activation, slope = _activation(node, follower.activation)
         weight = self._split_if_fused(weight, follower.attention)
         if style.scheme == "auto" and weight.name in graph.head_weights and activation not in RELU_FAMILY:
-            std = HEAD_STD if style.small_head else 1 / math.sqrt(weight.fan_in)
-            return self._plain(weight, std)
+            if style.small_head or not self._is_rectified_stack:
+                return self._plain(weight, HEAD_STD if style.small_head else 1 / math.sqrt(weight.fan_in))
+            return replace(self._he(weight, math.sqrt(2), "relu", 0.0), action=None)  # He throughout, as is usual
         gain = _gain(activation, slope)
         if activation in ("sin", "cos"):
             if graph.depth[node.index] == 1 and weight.fan_in <= COORDINATES and follower.factor > 1:
@@ -116,9 +124,16 @@ class Schemes:
         default_bound = 1.001 / math.sqrt(matrices[-1].fan_in)
         return default_bound < largest < (10 if node.kind == "recurrent" else 1e6)
 
-    def _scale_after(self, node: Node) -> float:
-        scales = [below.constant for below in self._graph.consumers[node.index] if below.kind == "scale"]
-        return abs(next(filter(None, scales), 1.0))
+    def _tied_std(self, weight: Weight) -> float:
+        """A model that scales its logits down by itself has room for a larger table."""
+        graph = self._graph
+        head = next(node for node in graph.uses[weight.name] if node.kind == "dense")
+        scale = self._constant(graph.nodes[i] for i in head.inputs) * self._constant(graph.consumers[head.index])
+        return tied_std(weight.shape[-1]) / min(scale, 1.0)
+
+    def _constant(self, nodes: Iterable[Node]) -> float:
+        """The factor of the first among them that multiplies by a number."""
+        return abs(next((node.constant for node in nodes if node.kind == "scale" and node.constant), 1.0))
 
     def _split_if_fused(self, weight: Weight, attention: Node | None) -> Weight:
         """One matrix for queries, keys and values is three, each with its own fan-out."""
@@ -130,11 +145,19 @@ class Schemes:
     def _scaled_if_branch_end(self, edit: Edit, node: Node) -> Edit:
         graph = self._graph
         normalised = graph.branch_ends.get(node.index)
+        if (
+            node.index in graph.inside_bare_branches
+            and self._style.damp_branches
+            and self._branches[False] > DEEP
+            and edit.std
+        ):
+            # As in Fixup: the branches' updates add up, so their inner layers must shrink with their number too.
+            return self._restyled(edit, edit.std * (DEEP / self._branches[False]) ** 0.5, "scale-residual")
         if normalised is None or self._branches[normalised] < 2 or edit.std is None:
             return edit
         if not normalised:
             return self._restyled(edit, edit.std / self._branches[False], "scale-residual")
-        if self._style.scale_normalised_branches and node.index in graph.joins_stream:
+        if self._style.damp_branches and node.index in graph.joins_stream:
             return self._restyled(edit, edit.std / math.sqrt(self._branches[True]), edit.action)
         return edit
 

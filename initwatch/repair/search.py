@@ -36,7 +36,7 @@ HOW: dict[str | None, str] = {
     "reset-bias": "by resetting biases",
 }
 PROGRESS_DELAY = 3.0
-MARGINS = {"vanishing": 0.03, "vanishing_adaptive": 0.03, "exploding_forward": 20.0, "exploding_backward": 30.0}
+MARGINS = {"vanishing": 0.03, "vanishing_adaptive": 0.03, "exploding_forward": 12.0, "exploding_backward": 30.0}
 """A repair that only just clears the alarms would train slowly, so the search goes on for one that meets these."""
 
 

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from initwatch.dataflow import Node
 from initwatch.findings import Advice, Finding
-from initwatch.rules.phrases import layers_listed
+from initwatch.graph import Graph
+from initwatch.rules.phrases import layer, layers_listed, layers_of
 from initwatch.rules.situation import Situation
 
+STEP_FUNCTIONS = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})
 RECONNECT = Advice(
     "reconnect-graph",
-    "Search the code that follows the last of these layers for .detach(), .data, .item(), .numpy(), torch.tensor(x) or an argmax. If "
-    "they are meant to stay as they are, freeze them with requires_grad_(False).",
+    "Search the code that follows the last of these layers for .detach(), .data, .item(), .numpy(), torch.tensor(x) "
+    "or an argmax. If they are meant to stay as they are, freeze them with requires_grad_(False).",
+)
+STRAIGHT_THROUGH = Advice(
+    "reconnect-graph", "Pass the gradient straight through it.", "x = x + (x.round() - x).detach()"
 )
 
 
@@ -19,6 +25,13 @@ def check(situation: Situation) -> Finding | None:
     nodes = [node for node in graph.nodes if node.layer in starved and node.weights and node.tracks_gradient]
     unheld = set(situation.record.optimizer.outside if situation.record.optimizer else ())
     nodes = [node for node in nodes if node.layer not in unheld]
+    steps = [node for node in graph.nodes if _is_flat_step(graph, node)]
+    if graph.blocks(steps):
+        where = steps[0].layer
+        message = (
+            f"Cut in the graph: {steps[0].operation} in {layer(where)} has zero slope, so no gradient gets past it."
+        )
+        return Finding("cut-graph", "warning", "code", message, layers_of(steps), advice=(STRAIGHT_THROUGH,))
     if not graph.blocks(nodes):
         return None
     layers = tuple(dict.fromkeys(node.layer or "" for node in nodes))
@@ -29,3 +42,8 @@ def check(situation: Situation) -> Finding | None:
     return Finding(
         "cut-graph", "warning", "code", message, layers, evidence={"layers": len(layers)}, advice=(RECONNECT,)
     )
+
+
+def _is_flat_step(graph: Graph, node: Node) -> bool:
+    is_step = node.operation in STEP_FUNCTIONS and bool(node.grad_norm) and graph.depth[node.index] > 0
+    return is_step and graph.nodes[node.inputs[0]].grad_norm == 0

@@ -28,10 +28,11 @@ def check(situation: Situation) -> Finding | None:
     if not bad:
         return None
     first = bad[0]
-    values = f"runs from {number(first.lowest)} to {number(first.highest)}"
+    span = f"runs from {number(first.lowest)} to {number(first.highest)}"
+    values = "holds NaN" if math.isnan(first.highest) else span
     message = (
-        f"Uninitialised values in {listed([weight.name for weight in bad])}: {first.name} "
-        f"{'holds NaN' if math.isnan(first.highest) else values}. Memory from to_empty() or torch.empty() looks like this."
+        f"Uninitialised values in {listed([weight.name for weight in bad])}: {first.name} {values}. "
+        "Memory from to_empty() or torch.empty() looks like this."
     )
     evidence = {"lowest": first.lowest, "highest": first.highest}
     return Finding("garbage", "error", "init", message, layers_of(bad), evidence=evidence)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from initwatch.dataflow import Node
 from initwatch.findings import Finding
 from initwatch.graph import Graph
-from initwatch.rules.phrases import layers_of, layers_listed
+from initwatch.rules.phrases import layers_listed, layers_of
 from initwatch.rules.situation import Situation
 
 
@@ -21,8 +21,8 @@ def check(situation: Situation) -> Finding | None:
         return None
     layers = layers_of(culprits)
     message = (
-        f"Identical units: all units of {layers_listed(layers)} have the same weights, and the next layer treats them alike, "
-        "so they get the same gradient. Each such layer can learn only one feature."
+        f"Identical units: all units of {layers_listed(layers)} have the same weights, and the next layer treats them "
+        "alike, so they get the same gradient. Each such layer can learn only one feature."
     )
     return Finding("identical-units", "warning", "init", message, layers, evidence={"layers": len(layers)})
 

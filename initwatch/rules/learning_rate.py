@@ -27,6 +27,8 @@ def too_low(situation: Situation) -> Finding | None:
     limits, now = situation.limits, situation.recent[-1]
     largest = situation.peak_update_ratio
     limit = limits.small_update_trained if situation.is_pretrained else limits.small_update
+    if not situation.is_pretrained and is_stuck(situation):
+        limit *= limits.hindsight
     if now.step - situation.first.step < limits.patience or now.largest_update_ratio is None or largest >= limit:
         return None
     if situation.is_warming_up or situation.is_solved or not situation.is_fresh:

@@ -31,10 +31,13 @@ def is_stuck(situation: Situation) -> bool:
 
 
 def check(situation: Situation) -> Finding | None:
-    first, now = situation.opening[0], situation.recent[-1]
+    first, now, limits = situation.opening[0], situation.recent[-1], situation.limits
     # Rival optimizers hold each other's loss level by design, and a pretrained model starts near its best.
     rivals = situation.record.optimizer is not None and situation.record.optimizer.count > 1
     if rivals or situation.is_pretrained or not is_stuck(situation):
+        return None
+    # From above chance, a slow fall is still a fall.
+    if now.chance and now.chance / limits.plateau < (now.loss or 0.0) < limits.plateau * (first.loss or 0.0):
         return None
     message = (
         f"The loss does not fall: it was {number(first.loss or 0)} at step {first.step} and is {number(now.loss or 0)} "

@@ -72,9 +72,14 @@ class Situation:
     @cached_property
     def large_input(self) -> Stage | None:
         """A first stage that hands on, or is saturated by, inputs far larger than 1."""
-        for first, *_ in self.first_graph.trunks if self.first_graph else ():
-            sizes = [first.start.rms or 0.0, max((node.rms or 0.0) * 2 for node in first.weighted)]
-            if min(sizes) > self.limits.suspect_inputs and not (first.is_normalised and (first.end.rms or 0) < 3):
+        graph = self.first_graph
+        for first, *_ in graph.trunks if graph else ():
+            size, entry = first.start.rms or 0.0, first.weighted[0]
+            # A recurrent layer's output is bounded, so what its gates receive has to be worked out.
+            passed = size * graph.weights_of(entry)[0].gain if graph and entry.kind == "recurrent" else entry.rms or 0.0
+            if min(size, 2 * passed) > self.limits.suspect_inputs and not (
+                first.is_normalised and (first.end.rms or 0) < 3
+            ):
                 return first
         return None
 
@@ -93,7 +98,8 @@ class Situation:
     @property
     def is_warming_up(self) -> bool:
         rates = [pulse.learning_rate or 0.0 for pulse in self.recent[-2:]]
-        return rates[-1] > rates[0] or rates[-1] == 0 == max(pulse.learning_rate or 0.0 for pulse in self.opening)
+        is_early = self.record.step - self.first.step < self.limits.plateau_steps
+        return rates[-1] > rates[0] or (is_early and not any(pulse.learning_rate for pulse in self.opening))
 
     def blame_for_damage(self) -> Cause:
         """For a run that started soundly and has come to harm."""

@@ -16,7 +16,7 @@ class Thresholds:
     """Adam undoes a gradient's scale: the same stacks keep up at 10 layers, at 3e-4, and fall behind from 12."""
     vanishing_trained: float = 1e-8
     """Trained weights have uneven scales on purpose. Beyond this, float32 rounding erases the signal."""
-    exploding_forward: float = 100.0
+    exploding_forward: float = 40.0
     """Output over input. Sound starts stay under 20, He stacks with a few unscaled residual blocks included."""
     exploding_inside: float = 1e4
     """Growth that a later norm hides. float16 overflows at 6.5e4."""
@@ -52,8 +52,8 @@ class Thresholds:
     """Scores smaller than this cannot saturate a softmax, so a mask has done it."""
     attention_gain: float = 3.0
     """Queries and keys with this gain give scores a spread of 9, so the weights and not their input are to blame."""
-    first_loss: float = 15.0
-    """Nats above chance. He on a classifier's head costs up to 10, which the first steps remove."""
+    first_loss: float = 25.0
+    """Nats above chance. He on a residual network's head costs up to 20, which the first steps remove."""
     tied_logits: float = 6.0
     """The spread of logits from a tied embedding that puts the loss about as far above chance."""
     time_gain: float = 30.0
@@ -62,7 +62,7 @@ class Thresholds:
     """Of the stream through blocks without a norm: about 7 blocks that each add as much as they receive."""
 
     hindsight: float = 3.0
-    """Once the loss has failed to fall, a start that came within this factor of an alarm is the likeliest cause."""
+    """Once the loss has failed to fall, whatever came within this factor of an alarm is the likeliest cause."""
 
     # The data.
 
@@ -87,8 +87,8 @@ class Thresholds:
     """One step has replaced the weights several times over."""
     harsh_update: float = 0.5
     """Some runs bear this. One that has learnt nothing after `patience` steps of it does not."""
-    small_update: float = 2e-5
-    """The largest layer's change over its weight. From scratch, nothing happens in 10,000 such steps."""
+    small_update: float = 3e-5
+    """The largest layer's change over its weight. From scratch, it takes 30,000 such steps to change a weight."""
     small_update_trained: float = 1e-7
     """Fine-tuning moves weights by 1e-5 a step. Below 1e-7 float32 rounds the step away."""
     blow_up: float = 1e3
