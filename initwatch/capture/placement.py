@@ -158,7 +158,8 @@ def _is_wrapper_type(kind: type) -> bool:
 
 
 def _descendants(kind: type) -> Iterator[type]:
-    for child in type.__subclasses__(kind):
+    children: list[type] = type.__subclasses__(kind)
+    for child in children:
         yield child
         yield from _descendants(child)
 
