@@ -20,7 +20,7 @@ def check(situation: Situation) -> Finding | None:
                 f"Collapse: only {number(share)} of what {layer(last.weighted[-1].layer)} gives depends on the input. "
                 "Every sample looks the same to the layers after it."
             )
-            losing = chain.only(lambda _, gain: gain < 0.9).stages
+            losing = chain.driving().stages
             layers = layers_of(node for stage in losing for node in stage.weighted)
             return Finding("collapse", "warning", "init", message, layers, evidence={"signal_share": share})
     return None

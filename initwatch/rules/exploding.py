@@ -64,7 +64,7 @@ def _forward(situation: Situation, trunk: list[Stage]) -> Finding | None:
         (peak, limits.exploding_inside),
     ):
         growth, chain = _size(stage) / start, Chain.of(trunk[: trunk.index(stage) + 1], gains.forward).watched(graph)
-        growing = chain.only(lambda _, gain: gain > 1.05)
+        growing = chain.only(lambda _, gain: gain > 1).driving()
         by_fresh = growing.fresh(graph).total > math.sqrt(limit)
         if growing.stages and growth > limit * (1 if by_fresh else limits.trained_allowance):
             where = layer(stage.weighted[-1].layer)
@@ -76,7 +76,7 @@ def _forward(situation: Situation, trunk: list[Stage]) -> Finding | None:
 def _backward(situation: Situation, trunk: list[Stage]) -> Finding | None:
     graph, limits = situation.graph, situation.limits
     chain = Chain.of(trunk, gains.backward).watched(graph)
-    growing = chain.only(lambda _, gain: gain > 1.05)
+    growing = chain.only(lambda _, gain: gain > 1).driving()
     if not growing.stages:
         return None
     # Before a norm, a small activation has a large gradient, and the two cancel.

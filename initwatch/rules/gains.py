@@ -48,6 +48,11 @@ class Chain:
         pairs = [pair for pair in zip(self.stages, self.gains, strict=True) if keep(*pair)]
         return Chain([stage for stage, _ in pairs], [gain for _, gain in pairs])
 
+    def driving(self) -> Chain:
+        """The stages that move the total its way by at least half the average, unlike those that only wobble."""
+        average = sum(map(math.log, self.gains)) / max(len(self.gains), 1)
+        return self.only(lambda _, gain: bool(average) and math.log(gain) / average > 0.5)
+
     def fresh(self, graph: Graph) -> Chain:
         return self.only(lambda stage, _: graph.is_fresh(stage.weighted))
 

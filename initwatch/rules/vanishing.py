@@ -29,7 +29,8 @@ def at_start(situation: Situation) -> Finding | None:
 def fades(chain: Chain, situation: Situation) -> bool:
     """Trained stages are only asked not to make up for the fresh ones."""
     fresh = max(chain.fresh(situation.graph).without_weakest, chain.without_weakest)
-    return fresh < situation.vanishing_limit or chain.without_weakest < situation.limits.vanishing_trained
+    is_faint = fresh < situation.vanishing_limit or chain.without_weakest < situation.limits.vanishing_trained
+    return is_faint and chain.total < 1
 
 
 def in_mid_run(situation: Situation) -> Finding | None:
@@ -48,7 +49,7 @@ def in_mid_run(situation: Situation) -> Finding | None:
 
 
 def _fading(situation: Situation, trunk: list[Stage], chain: Chain, *, is_forward: bool) -> Finding:
-    shrinking = chain.only(lambda _, gain: gain < 0.95)
+    shrinking = chain.driving()
     what = "signal" if is_forward else "gradient"
     evidence = {"gain_per_layer": shrinking.typical, f"{what}_gain": chain.total}
     name = first_trunk_layer(situation.graph, situation.record.layers)
