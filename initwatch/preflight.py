@@ -84,7 +84,7 @@ class Preflight:
             record = replace(record, origin=investigate(self.survey, [self.call()], lambda _: None))
         if self._optimizers:
             facts = optimizers.facts(self._optimizers, self.survey.parts.values(), summary.reached)
-            record = replace(record, optimizer=replace(facts, has_state=optimizers.has_stepped(self._optimizers)))
+            record = replace(record, optimizer=facts)
         return record
 
     def judge(self, record: StepRecord, thresholds: Mapping[str, float] | None = None) -> Report:

@@ -66,8 +66,6 @@ class OptimizerFacts:
     idle_strangers: int = 0
     """Parameters that an optimizer holds, that are not the model's and that get no gradient."""
     eps_underflows: bool = False
-    has_state: bool = False
-    """It had stepped before we first saw it."""
     gradients_piled: bool = False
     rounded_away: float | None = None
     """The share of 16-bit weights that had a gradient and that the step left as they were."""

@@ -163,3 +163,8 @@ def test_a_loss_that_is_cut_off_from_the_model():
 def test_a_batch_of_zeros_proves_nothing_about_the_weights():
     report = initwatch.check(mlp(6, draw=he), torch.zeros(8, 16))
     assert [finding.cause for finding in report.findings] == ["data"]
+
+
+def test_ids_that_the_model_computes_from_floats_are_followed():
+    model = nn.Sequential(Apply(lambda x: x.argmax(1)), nn.Embedding(16, 16), *mlp(20))
+    assert initwatch.check(model, batch()[0]).findings[0].rule == "vanishing"

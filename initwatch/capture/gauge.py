@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,11 +59,12 @@ class Gauge:
         self._left_range = False
         self._waiting: list[Tensor] = []
         self._fetched: list[float] = []
-        self._last: dict[str, tuple[weakref.ref[Tensor], int, Any]] = {}
+        self._last_moments: tuple[Callable[[], Tensor | None], int, Moments] = (_nothing, 0, Moments(0, 0.0, 0.0))
+        self._last_squares: tuple[Callable[[], Tensor | None], int, Number] = (_nothing, 0, 0.0)
 
     def next_step(self) -> None:
         self.careful, self._left_range = self._left_range, False
-        self._last.clear()
+        self._last_moments, self._last_squares = (_nothing, *self._last_moments[1:]), (_nothing, 0, 0.0)
 
     def number(self, scalar: Tensor) -> Number:
         if scalar.is_cpu:
@@ -79,10 +80,20 @@ class Gauge:
         return fetch
 
     def moments(self, tensor: Tensor) -> Moments:
-        return self._remembered("moments", tensor, self._moments)
+        """A parent, or a dropout that is off, hands on the very same tensor, which is not read again."""
+        seen, version, moments = self._last_moments
+        if seen() is not tensor or version != torch_private.version(tensor):
+            moments = self._moments(tensor)
+            self._last_moments = weakref.ref(tensor), torch_private.version(tensor), moments
+        return moments
 
     def squares(self, tensor: Tensor) -> Number:
-        return self._remembered("squares", tensor, self._squares)
+        """Both sides of a sum get the very same gradient, which is not read again."""
+        seen, version, squares = self._last_squares
+        if seen() is not tensor or version != torch_private.version(tensor):
+            squares = self._squares(tensor)
+            self._last_squares = weakref.ref(tensor), torch_private.version(tensor), squares
+        return squares
 
     def squares_of_each(self, tensors: Sequence[Tensor]) -> list[Number]:
         if self.careful or not tensors or any(t.is_cpu or t.element_size() > 4 for t in tensors):
@@ -110,21 +121,12 @@ class Gauge:
         columns = values.reshape(len(values), -1).split(max(_chunk(values) // len(values), 1), dim=1)
         return self.number(_total((part - part.mean(0)).square_().sum() for part in map(Tensor.double, columns)))
 
-    def _remembered(self, slot: str, tensor: Tensor, measure: Callable[[Tensor], Any]) -> Any:
-        """A parent, a dropout that is off and both sides of a sum all hand on the very same tensor."""
-        last = self._last.get(slot)
-        if last is not None and last[0]() is tensor and last[1] == torch_private.version(tensor):
-            return last[2]
-        result = measure(tensor)
-        self._last[slot] = weakref.ref(tensor), torch_private.version(tensor), result
-        return result
-
     def _moments(self, tensor: Tensor) -> Moments:
         flat = _flat(tensor)
         size = flat.numel()
         if flat.is_cpu:
             total = squares = 0.0
-            for part in _float_chunks(flat):
+            for part in (flat,) if size <= CPU_CHUNK and flat.dtype is torch.float32 else _float_chunks(flat):
                 squares += part.dot(part).item()
                 total += part.sum().item()
             deviations = self._in_range(squares, size, total * total / size)
@@ -148,7 +150,7 @@ class Gauge:
             return 0.0
         if flat.is_cpu:
             squares = 0.0
-            for part in _float_chunks(flat):
+            for part in (flat,) if size <= CPU_CHUNK and flat.dtype is torch.float32 else _float_chunks(flat):
                 squares += part.dot(part).item()
             if self._in_range(squares, size) is not None:
                 return squares
@@ -197,22 +199,23 @@ class Gauge:
         fetched.extend(value for _, value in sorted(zip(positions, values, strict=True), key=lambda pair: pair[0]))
 
 
+def _nothing() -> None:
+    return None
+
+
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    return in_memory_order(_real(tensor.detach()))
+    values = tensor.detach() if tensor.requires_grad else tensor
+    return values.ravel() if values.is_contiguous() and not values.is_complex() else in_memory_order(_real(values))
 
 
 def _float_chunks(flat: Tensor) -> Iterable[Tensor]:
-    parts = (flat,) if flat.numel() <= CPU_CHUNK else flat.split_with_sizes(_chunk_sizes(flat.numel()))
+    whole, rest = divmod(flat.numel(), CPU_CHUNK)
+    parts = flat.split_with_sizes([CPU_CHUNK] * whole + [rest] * (rest > 0))
     return parts if flat.element_size() >= 4 else map(Tensor.float, parts)
-
-
-def _chunk_sizes(size: int) -> list[int]:
-    whole, rest = divmod(size, CPU_CHUNK)
-    return [CPU_CHUNK] * whole + [rest] * (rest > 0)
 
 
 def _chunk(tensor: Tensor) -> int:

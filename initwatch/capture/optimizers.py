@@ -54,12 +54,6 @@ def facts(optimizers: Sequence[Optimizer], parts: Iterable[Part], reached: Conta
     )
 
 
-def has_stepped(optimizers: Iterable[Optimizer]) -> bool:
-    """Some, such as Adagrad, fill in their state when they are made, with a step count of zero."""
-    states = (state for optimizer in optimizers for state in optimizer.state.values() if isinstance(state, Mapping))
-    return any(state and float(state.get("step", 1)) > 0 for state in states)
-
-
 def _eps_underflows(group: Mapping[str, Any]) -> bool:
     """Fused kernels compute in float32, whatever the weights' type."""
     eps = group.get("eps")

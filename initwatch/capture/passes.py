@@ -222,7 +222,9 @@ class Passes:
 
     def _gradient(self, call: Call | None, squares: list[Number], gradient: Tensor) -> None:
         try:
-            if self._arrive(call) and is_readable(gradient):
+            segment = self._segment
+            has_arrived = call is not None and segment is not None and call.segment is segment.calls
+            if (has_arrived or self._arrive(call)) and is_readable(gradient):
                 with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
                     squares.append(self._gauge.squares(gradient))
         except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
-from initwatch.capture import optimizers, origin, ranks, torch_private
+from initwatch.capture import origin, ranks, torch_private
 from initwatch.capture.gauge import Gauge
 from initwatch.capture.meter import weight_gradients
 from initwatch.capture.passes import Passes, Segment
@@ -74,7 +74,6 @@ class Recorder:
         owners: Sequence[Optimizer | None] = all_optimizers or (None,)
         self._sentinels = {owner: Sentinel(owner) for owner in owners}
         self._awaited = set(all_optimizers)
-        self._had_stepped = optimizers.has_stepped(all_optimizers)
         self._order: Sequence[Part] = list(survey.parts.values())
         self._last_detailed: int | None = None
         self._empty_steps = 0
@@ -126,7 +125,7 @@ class Recorder:
         step = self.step
         if step.segments:
             self._drop_cleared_passes()
-        elif step.recorded and self.passes.latest is None:
+        elif step.detailed and self.passes.latest is None:
             self.placement.notice_compilation()
 
     @guarded
@@ -279,7 +278,7 @@ class Recorder:
 
     def _emit(self, summary: Summary) -> None:
         step = self.step
-        step.complete(summary, self.skipped, self._optimizers, had_stepped=self._had_stepped)
+        step.complete(summary, self.skipped, self._optimizers)
         samples, summary.samples = summary.samples, {}
         if samples:
             self._client.on_samples(step.number, samples)

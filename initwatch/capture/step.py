@@ -108,16 +108,16 @@ class Step:
         summary.scale_known = self.scale_known
         return summary
 
-    def complete(self, summary: Summary, skipped: int, optimizers: Sequence[Optimizer], *, had_stepped: bool) -> None:
+    def complete(self, summary: Summary, skipped: int, optimizers: Sequence[Optimizer]) -> None:
         """Add what is only known once the weights have changed."""
         self.updates.fill(summary.tallies)
         record = replace(summary.record, step=self.number, origin=self.origin, skipped_steps=skipped)
         spoilt = next((n for n, t in summary.tallies.items() if not math.isfinite(t.update_squares or 0.0)), None)
         if spoilt is not None and record.origin is None:
             record = replace(record, origin=Origin("update", spoilt))
-        if record.detailed and optimizers:
+        if optimizers and (record.detailed or record.origin):
             known, rounded = facts(optimizers, self._survey.parts.values()), self.updates.rounded_away()
-            known = replace(known, has_state=had_stepped, gradients_piled=self.piled, rounded_away=rounded)
+            known = replace(known, gradients_piled=self.piled, rounded_away=rounded)
             record = replace(record, optimizer=known)
         summary.record = record
 

@@ -55,17 +55,18 @@ def figures(tallies: Mapping[str, Tally], last: str | None, *, absolute: bool = 
     reference = _root(tallies[last].gradient_squares) if last is not None else None
     layers = {}
     for name, tally in tallies.items():
-        size, grad_norm = tally.size, _root(tally.gradient_squares)
+        size, gradient, weights = tally.size, tally.gradient_squares, tally.weight_gradient_squares
+        grad_norm = None if gradient is None else math.sqrt(gradient)
         layers[name] = LayerStats(
-            _ratio(tally.total, size) if tally.deviations is not None else None,
-            _root(_ratio(tally.deviations, size - 1)),
-            _root(_ratio(tally.signal_deviations, tally.signal_freedom)),
+            tally.total / size if tally.total is not None and tally.deviations is not None else None,
+            math.sqrt(tally.deviations / (size - 1)) if tally.deviations is not None and size > 1 else None,
+            tally.signal_deviations and _root(_ratio(tally.signal_deviations, tally.signal_freedom)),
             grad_norm if absolute else None,
-            _ratio(grad_norm, reference),
-            _root(tally.weight_gradient_squares) if absolute else None,
-            _root(_ratio(tally.update_squares, tally.weight_squares)),
+            grad_norm / reference if grad_norm is not None and reference else None,
+            math.sqrt(weights) if absolute and weights is not None else None,
+            None if tally.update_squares is None else _root(_ratio(tally.update_squares, tally.weight_squares)),
             tally.dead,
-            _ratio(tally.saturated, size),
+            tally.saturated and tally.saturated / size,
             tally.kind,
         )
     return layers

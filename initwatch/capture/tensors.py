@@ -38,8 +38,8 @@ def is_readable(tensor: Tensor) -> bool:
     return (
         (tensor.is_floating_point() or tensor.is_complex())
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta)
-        and not (torch_private.is_wrapper_subclass(tensor) or torch_private.is_transformed(tensor))
+        and not (tensor.is_nested or tensor.is_meta or torch_private.is_transformed(tensor))
+        and (type(tensor) is Tensor or not torch_private.is_wrapper_subclass(tensor))
         and tensor.numel() > 0
     )
 
@@ -64,7 +64,7 @@ def replicas(sharded: Any) -> int:
 def local_values(tensor: Tensor) -> Tensor:
     """The numbers that this process holds of a dense, sparse or sharded tensor."""
     if type(tensor) is not Tensor and is_sharded(tensor):
-        return tensor.detach().to_local()
+        return tensor.detach().to_local()  # type: ignore[attr-defined]
     return tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
 
 

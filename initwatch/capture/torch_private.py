@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,34 +27,15 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 """Tells one backward pass from another; -1 outside any."""
 
 _engine = torch.autograd.Variable._execution_engine
-_is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-
-
-def plain_call(module: nn.Module) -> Callable[..., Any]:
-    return module._call_impl
-
-
-def own_parameters(module: nn.Module) -> MutableMapping[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> MutableMapping[str, Any]:
-    return module._buffers
-
-
-def version(tensor: Tensor) -> int:
-    """Rises with every change in place."""
-    return tensor._version
-
-
-def base(tensor: Tensor) -> Tensor | None:
-    """The tensor that a view looks into."""
-    return tensor._base
-
-
-def is_transformed(tensor: Tensor) -> bool:
-    """Inside `vmap` or `torch.func.grad`, where a tensor has no values of its own to read."""
-    return _is_functorch_wrapped(tensor)
+is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+"""Inside `vmap` or `torch.func.grad`, where a tensor has no values of its own to read."""
+version: Callable[[Tensor], int] = attrgetter("_version")
+"""Rises with every change in place."""
+base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+"""The tensor that a view looks into."""
+own_parameters: Callable[[nn.Module], MutableMapping[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], MutableMapping[str, Any]] = attrgetter("_buffers")
+plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
 
 
 def inside_transform() -> bool:

@@ -109,8 +109,7 @@ class Tracer(TorchFunctionMode):
         if not inputs and op.kind != "embedding":
             self._derive(op, operands, outputs)
         elif not outputs[0].is_floating_point() and not outputs[0].is_complex():
-            # Token ids stay on the path. Masks and indices taken from the signal would only be false short cuts.
-            if outputs[0].dtype is not torch.bool and not any(t.is_floating_point() for t in operands):
+            if outputs[0].dtype is not torch.bool:  # ids stay on the path; a mask would only be a false short cut
                 self._add("other", op.name, inputs, outputs)
         elif op.name == "multi_head_attention_forward":
             self._multi_head_attention(op, outputs, tracks_gradient)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -54,8 +55,7 @@ def fix(
 
     `run` is as for `check`. Trained and frozen weights are only changed where `include` names them.
     """
-    together = isinstance(model, nn.Module) and any(isinstance(m, DistributedDataParallel) for m in model.modules())
-    preflight = Preflight(model, run, optimizer, include, exclude, rules, together)
+    preflight = Preflight(model, run, optimizer, include, exclude, rules, _is_replicated(model))
     return repair(preflight, dry_run=dry_run, may_redraw_trained=include is not None)
 
 
@@ -75,7 +75,7 @@ def initialize(
     for (argument, allowed), value in zip(choices.items(), (scheme, distribution, mode), strict=True):
         if value not in allowed:
             raise ValueError(f"{argument} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
-    preflight = Preflight(model, run, None, include, exclude, rules)
+    preflight = Preflight(model, run, None, include, exclude, rules, _is_replicated(model))
     record = preflight.measure()
     assert record.dataflow is not None
     graph = record.dataflow.graph
@@ -84,13 +84,31 @@ def initialize(
     edits = list(schemes.with_companions(schemes.edit(w) for w in matrices if w.layer in graph.selected))
     editor = Editor(preflight.survey)
     try:
-        editor.apply(edits)
+        with _common_stream(preflight):
+            editor.apply(edits)
         after = preflight.judge(preflight.measure())
     except BaseException:
         editor.restore()
         raise
     message = f"Initialised {len(editor.changed)} tensors by the scheme {scheme!r}."
     return Repair(message, preflight.judge(record), after, editor.changed, (), code_for(edits), editor.restore)
+
+
+def _is_replicated(model: object) -> bool:
+    return isinstance(model, nn.Module) and any(isinstance(m, DistributedDataParallel) for m in model.modules())
+
+
+@contextmanager
+def _common_stream(preflight: Preflight) -> Iterator[None]:
+    """Ranks are often seeded apart, and must still draw the same weights."""
+    model = preflight.survey.model
+    if not (_is_replicated(model) or preflight.survey.is_sharded()):
+        yield
+        return
+    seed = preflight.agree(lambda: int(torch.randint(1 << 62, (), device="cpu")))
+    with forked_randomness(model):
+        seed_generators(model, seed)
+        yield
 
 
 def repair(preflight: Preflight, *, dry_run: bool, may_redraw_trained: bool) -> Repair:

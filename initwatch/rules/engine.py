@@ -90,7 +90,6 @@ class Engine:
     def _situation(self, record: StepRecord) -> Situation:
         if self._first is None:
             self._first = record
-            self.is_fresh &= not (record.optimizer is not None and record.optimizer.has_state)
         elif record.dataflow is not None and self._first.dataflow is not None:
             # What has been trained since the start is still the start's responsibility.
             then = self._first.dataflow.weights

@@ -230,15 +230,12 @@ def test_stop_on_stops_every_rank(wrap):
     assert list(run.states) == [0]
 
 
-DRAWS_ON_EACH_RANK = pytest.mark.xfail(strict=True, reason="initialize() draws from each rank's own stream")
-
-
 @pytest.mark.parametrize(
     ("wrap", "repair"),
     [
         ("ddp", initwatch.fix),
         ("fsdp2", initwatch.fix),
-        pytest.param("ddp", initwatch.initialize, marks=DRAWS_ON_EACH_RANK),
+        ("ddp", initwatch.initialize),
         ("fsdp2", initwatch.initialize),
     ],
 )

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from lightning.fabric import Fabric
 from pytorch_lightning.callbacks import LearningRateFinder, ModelCheckpoint
-from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger
 from pytorch_lightning.tuner import Tuner
 from setups import harness
@@ -301,9 +301,6 @@ class Faulty(Module):
         return loader()
 
 
-@pytest.mark.xfail(
-    not hasattr(LightningArgumentParser, "add_instantiator"), reason="LightningCLI needs jsonargparse<5", strict=True
-)
 def test_lightning_cli(monkeypatch):
     Path("config.yaml").write_text(
         """
