@@ -168,3 +168,13 @@ def test_a_batch_of_zeros_proves_nothing_about_the_weights():
 def test_ids_that_the_model_computes_from_floats_are_followed():
     model = nn.Sequential(Apply(lambda x: x.argmax(1)), nn.Embedding(16, 16), *mlp(20))
     assert initwatch.check(model, batch()[0]).findings[0].rule == "vanishing"
+
+
+def test_a_nan_that_depends_on_dropout_is_reproduced():
+    model = LateFault(lambda h: h)
+    model.middle = Apply(lambda h, marked: (F.dropout(h + 1, 0.002) + (not marked)).log())
+    optimizer = sgd(model)
+    with initwatch.watch(model, optimizer) as watcher:
+        losses = train(model, optimizer, 15, marked_at_13)
+    assert math.isfinite(losses[12]) and not math.isfinite(losses[13])
+    assert [(f.cause, f.step, f.layers) for f in watcher.findings] == [("code", 13, ("middle",))]

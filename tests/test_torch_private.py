@@ -184,11 +184,11 @@ def test_inside_custom_function():
     assert seen == [False, False, False, True]
 
 
-def test_is_hook_table():
+def test_module_bookkeeping():
     layer = nn.Identity()
     handle = layer.register_forward_hook(print)
     (name,) = [name for name, value in vars(layer).items() if isinstance(value, dict) and handle.id in value]
-    assert private.is_hook_table(name) and not private.is_hook_table("_parameters")
+    assert {name, "_parameters"} <= private.MODULE_BOOKKEEPING and "in_features" not in private.MODULE_BOOKKEEPING
 
 
 def test_is_collective(process_group):

@@ -1,16 +1,20 @@
 """The plain-loop interface: steps, announcements, options and bad input."""
 
+import itertools
 import logging
 import subprocess
 import sys
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from nets import alarms, batch, he, loss_of, mlp, normal, sgd, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 import initwatch
+from initwatch.capture.schedule import Schedule
 
 
 def watched(model, steps, lr=0.01, **options):
@@ -234,3 +238,9 @@ initwatch.watch, initwatch.check, initwatch.fix
 assert not {"lightning", "pytorch_lightning", "transformers", "plotly"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@given(st.none() | st.integers(1, 700), st.integers(0, 6000) | st.sampled_from([31, 32, 4999, 5000]))
+def test_the_next_recorded_step_is_the_schedules(every, step):
+    schedule = Schedule(every)
+    assert schedule.next_recorded(step) == next(filter(schedule.records, itertools.count(step + 1)))

@@ -63,7 +63,7 @@ def peers(options: Options) -> Iterator[Result]:
     """extra time per recorded step, ± its standard error"""
     rows = {"floor": monitors.floor, **PEERS, "initwatch, every=1": monitors.watched_every_step}
     for model in options.models("mlp", "resnet", "llama"):
-        extras = steady_extras(WORKLOADS[model], rows, 30 if model == "mlp" else 10, options.device, may_fail=PEERS)
+        extras = steady_extras(WORKLOADS[model], rows, 40 if model == "mlp" else 24, options.device, may_fail=PEERS)
         for name, extra in extras.items():
             figure = str(extra) if isinstance(extra, Extra) else f"fails: {extra.strip().splitlines()[-1][:100]}"
             yield Result(f"{model}: {name}", figure)
@@ -93,7 +93,7 @@ def default(options: Options) -> Iterator[Result]:
 def compiled(options: Options) -> Iterator[Result]:
     """extra time under torch.compile at default settings"""
     steps = LONG_RUN if options.full else 1000
-    for model in options.models("mlp"):
+    for model in options.models("mlp", "llama"):
         # Fills the compiler's cache on disk, which would otherwise favour whichever twin comes second.
         race(WORKLOADS[model], {}, [1], options.device, compiled=True)
         timings = race(WORKLOADS[model], {"watched": monitors.watched}, [1] * steps, options.device, compiled=True)

@@ -29,9 +29,11 @@ class Call:
         order: int,
     ) -> None:
         self.function, self.order = function, order
-        self.args = tuple(a.detach().requires_grad_() if isinstance(a, Tensor) and a.grad_fn else a for a in args)
+        self.args = tuple([a.detach().requires_grad_() if isinstance(a, Tensor) and a.grad_fn else a for a in args])
         self.kwargs = kwargs
-        self.random_state = RandomState(devices)
+        self.devices, self.random_state = devices, RandomState(devices)
+        self.is_random = True
+        """Unless it is seen to leave the random state as it was."""
         self.device_type = devices[0].type if devices else "cpu"
         enabled = torch.is_autocast_enabled(self.device_type)
         self.autocast = torch.get_autocast_dtype(self.device_type) if enabled else None

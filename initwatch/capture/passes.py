@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from initwatch.capture import links, torch_private
 from initwatch.capture.calls import Call, differentiable
+from initwatch.capture.coast import Coast
 from initwatch.capture.gauge import Gauge, Number
 from initwatch.capture.logits import LogitSample
 from initwatch.capture.meter import Reading, take_reading
@@ -56,6 +57,8 @@ class Passes:
         self.tracing = False
         self.tracer: Tracer | None = None
         self.latest: Call | None = None
+        self.coast: Coast | None = None
+        """While it is set, it takes the calls, and no hook goes on their graph."""
         self.before_next_call: Callable[[Any, Any], None] | None = None
         self.after_traced_call: Callable[[Call, list[Tensor]], None] | None = None
         self._survey, self._gauge, self._observer = survey, gauge, observer
@@ -77,6 +80,8 @@ class Passes:
             if not self.measuring:
                 return forward(*args, **kwargs)
             return self._measured(call, part, forward, args, kwargs)
+        if self.coast is not None:
+            return self.coast.call(part.module, forward, args, kwargs)
         if backward_id() not in (-1, self._outer_backward):
             if self._segment is None and self._checkpointed:
                 self._guarded(self._arrive, None)  # now, as the checkpoint's own backward pass ends too early
@@ -95,6 +100,8 @@ class Passes:
         checkpointed: bool = False,
     ) -> Any:
         """Make a call from outside the model. `again` repeats it eagerly, and without communicating."""
+        if self.coast is not None:
+            return self.coast.call(again, forward, args, kwargs)
         call = None
         if self.listening and self._call is None and (checkpointed or torch.is_grad_enabled()):
             try:
@@ -119,7 +126,7 @@ class Passes:
         return output
 
     def forget(self) -> None:
-        self.latest = self.tracer = None
+        self.latest = self.tracer = self.coast = None
         self._frozen.clear()
         self._checkpointed = False
 
@@ -154,6 +161,8 @@ class Passes:
         outputs = [] if checkpointed else differentiable(output)
         if self.tracing and self.after_traced_call is not None:
             self.after_traced_call(call, outputs)
+        if self.detailed:
+            call.is_random = not call.random_state.is_current()
         self.latest = call
         self._checkpointed |= checkpointed
         if not outputs and (checkpointed or part is None or part.module.training):

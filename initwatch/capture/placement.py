@@ -39,6 +39,7 @@ class Placement:
         self._taps = TapSet(self._changed)
         self._wrappers = {w: survey.by_module[id(unwrap(w))] for w in (*survey.wrappers, *_wrappers_elsewhere(survey))}
         self._compiled_parts: set[Part] = set()
+        self._called: set[nn.Module] = set()
         self._placed: tuple[Any, ...] | None = None
         passes.after_traced_call = self._notice_compiled_function
         self._registration = register_module_module_registration_hook(self._on_registration)
@@ -58,7 +59,9 @@ class Placement:
                     self._taps.add(wrapper, (wrapper, part), self._on_compiled_call)
         for part in self._survey.parts.values() if layers or everything else self.entries:
             if self.compiled:
-                if (everything or part in self.entries) and not self._is_inside_compiled(part):
+                # Between recorded steps, a model that is only ever called through its wrapper needs no tap of its own.
+                is_wanted = part in self.entries and (layers or part.module in self._called or not self._called)
+                if (everything or is_wanted) and not self._is_inside_compiled(part):
                     self._taps.add(part.module, (part.module, part), self._on_compiled_call)
             elif everything or part in self.entries or (part.is_layer and part.selected):
                 self._taps.add(part.module, part, self._passes.on_call)
@@ -77,8 +80,7 @@ class Placement:
 
         @wraps(function, updated=())
         def tracked(*args: Any, **kwargs: Any) -> Any:
-            with self._taps.lifted(None):
-                return self._passes.outermost(None, function, function, args, kwargs)
+            return self._taps.lifted(None, self._passes.outermost, None, function, function, args, kwargs)
 
         return tracked
 
@@ -88,8 +90,11 @@ class Placement:
 
     def _on_compiled_call(self, subject: tuple[nn.Module, Part], forward: Any, args: Any, kwargs: Any) -> Any:
         tapped, part = subject
-        with self._taps.lifted(tapped):
-            return self._passes.outermost(part, part.module, forward, args, kwargs)
+        coast = self._passes.coast
+        if coast is not None and len(self._taps) == 1:
+            return coast.call(part.module, forward, args, kwargs)
+        self._called.add(tapped)
+        return self._taps.lifted(tapped, self._passes.outermost, part, part.module, forward, args, kwargs)
 
     def _notice_compiled_function(self, call: Call, outputs: list[Tensor]) -> None:
         """A compiled function that calls layers shows only in the graph, as one node that holds their weights."""

@@ -10,6 +10,8 @@ import torch
 from torch.optim import Optimizer
 
 from initwatch.capture import origin, ranks, torch_private
+from initwatch.capture.calls import Call
+from initwatch.capture.coast import Coast
 from initwatch.capture.gauge import Gauge
 from initwatch.capture.meter import weight_gradients
 from initwatch.capture.passes import Passes, Segment
@@ -75,8 +77,10 @@ class Recorder:
         self._sentinels = {owner: Sentinel(owner) for owner in owners}
         self._awaited = set(all_optimizers)
         self._order: Sequence[Part] = list(survey.parts.values())
+        self._last_layers: Sequence[Part] = ()
         self._last_detailed: int | None = None
-        self._empty_steps = 0
+        self._empty_steps = self._next_recorded = 0
+        self._coast: Coast | None = None
         self._totals: list[torch.Tensor | None] = []
         self._non_finite = self._overflowed = False
         self._attached = True
@@ -86,6 +90,7 @@ class Recorder:
         self.step = Step(start_step, survey, self._gauge, client.note)
 
     def detach(self) -> None:
+        self._coast = None
         self._attached = self.passes.listening = self.passes.measuring = self.passes.tracing = False
         self.passes.forget()
         self.placement.remove()
@@ -105,11 +110,16 @@ class Recorder:
         """`number` can be ahead of ours, as trainers also count the steps that a scaler skipped."""
         if self.step.stepped:
             self.step.number = number
-            self.end_step()
+            if self.passes.coast is None:
+                self.end_step()
+            else:
+                self._coast_on(self.passes.coast)
 
     @guarded
     def end_step(self) -> None:
         step = self.step
+        if step.segments:
+            self._coast = step.coast() if self._may_coast(step) else None
         if step.summary is None and step.recorded and step.segments:
             step.summary = step.summarise()
         if step.summary is not None or step.origin is not None:
@@ -200,11 +210,42 @@ class Recorder:
 
     def _after_optimizer(self, optimizer: Optimizer) -> None:
         self.passes.listening = self._attached
-        self._finish_optimizer(optimizer)
+        if self.passes.coast is None:
+            self._finish_optimizer(optimizer)
+        elif self.ends_own_steps:
+            self._coast_on(self.passes.coast)
+        else:
+            self.step.stepped.append(optimizer)
+
+    def _coast_on(self, coast: Coast) -> None:
+        coast.kept.clear()
+        step = self.step
+        if step.number + 1 < self._next_recorded:
+            step.number += 1
+            step.stepped, step.losses, step.batches = [], [], []
+        else:
+            self.end_step()
+
+    def _may_coast(self, step: Step) -> bool:
+        """Between recorded steps, only these set-ups need to follow each backward pass."""
+        return len(self._optimizers) == 1 and self.ranks is None and not self._scaling.is_possible(step)
+
+    def _stop_coasting(self, calls: list[Call]) -> None:
+        """Take the kept calls for the step's one pass. The last weights' gradient stands in for the loss's."""
+        self.passes.coast = None
+        last = Sentinel(None)
+        last.choose(self._last_layers)
+        if calls:
+            calls[-1].gradient_sums = [total] if (total := last.total()) is not None else []
+            self._take_segment(Segment(calls))
 
     @guarded
     def _gradients_ready(self, optimizer: Optimizer | None) -> None:
-        step = self.step
+        step, coast = self.step, self.passes.coast
+        if coast is not None:
+            if self._non_finite or self._sentinels[optimizer].is_finite():
+                return
+            self._stop_coasting(coast.calls())
         flag = optimizer and torch_private.fused_step_overflowed(optimizer)
         if optimizer is None and self._scaling.is_possible(step):
             self._overflowed = self._has_overflowed()
@@ -286,7 +327,8 @@ class Recorder:
         self._non_finite = record.origin is not None
         if record.detailed:
             if self._last_detailed is None and record.layers:
-                self._order = [self._survey.parts[name] for name in record.layers] + list(self._order)
+                executed = [self._survey.parts[name] for name in record.layers]
+                self._order, self._last_layers = [*executed, *self._order], executed[::-1]
                 for sentinel in self._sentinels.values():
                     sentinel.choose(self._order)
             self._last_detailed = step.number
@@ -310,6 +352,10 @@ class Recorder:
         passes.tracing = step.traced and not step.replayed
         passes.detailed, passes.keeps_gradients = step.detailed, step.recorded and step.replayed
         passes.sampled = step.sampled = step.recorded and self._histograms
+        passes.coast = None if step.recorded else self._coast
+        if passes.coast is not None:
+            self._next_recorded = self._schedule.next_recorded(step.number)
+            step.batches_kept = passes.coast.kept.maxlen or 1
         self._gauge.careful |= step.traced
 
     start = _rearm

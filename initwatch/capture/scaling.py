@@ -21,7 +21,9 @@ class Scaling:
         self._scaler, self._survey, self._gauge, self._note = scaler, survey, gauge, note
 
     def is_possible(self, step: Step) -> bool:
-        return self._scaler is not None or any(call.autocast is torch.float16 for call in step.calls())
+        if self._scaler is not None:
+            return self._scaler.is_enabled()
+        return any(call.autocast is torch.float16 for call in step.calls())
 
     def read_into(self, step: Step, optimizer: Optimizer | None) -> None:
         """Call from inside the optimizer's step, where a scaler that nobody has named is among the callers."""

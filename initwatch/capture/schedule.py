@@ -11,7 +11,11 @@ def is_default_step(step: int) -> bool:
     """0, 1, 2, 4 ... 32, then every 50th up to 5,000, then every 500th."""
     if step <= 32:
         return step & (step - 1) == 0
-    return step % (50 if step <= 5000 else 500) == 0
+    return step % _gap(step) == 0
+
+
+def _gap(step: int) -> int:
+    return 50 if step <= 5000 else 500
 
 
 class Schedule:
@@ -24,6 +28,13 @@ class Schedule:
 
     def records(self, step: int) -> bool:
         return is_default_step(step) if self._every is None else step % self._every == 0
+
+    def next_recorded(self, step: int) -> int:
+        """The first after `step`."""
+        if self._every is None and step < 32:
+            return 1 << step.bit_length()
+        gap = self._every or _gap(step + 1)
+        return step + gap - step % gap
 
     def is_detailed(self, step: int, last_detailed: int) -> bool:
         """For a step that is recorded."""

@@ -46,6 +46,14 @@ class Sentinel:
         values = local_values(gradient)
         return values.sum(dtype=torch.float32 if values.element_size() < 4 else None)
 
+    def is_finite(self) -> bool:
+        """False too when it has no gradient, and so cannot tell."""
+        gradient = None if self._parameter is None else self._parameter.grad
+        if gradient is None:
+            return False
+        is_plain = type(gradient) is Tensor and gradient.dtype is torch.float32
+        return math.isfinite(gradient.sum().item()) if is_plain else all_finite([self.total()])
+
     def note_backward_end(self) -> None:
         gradient = self.gradient
         self._left = None if gradient is None else (weakref.ref(gradient), torch_private.version(gradient))

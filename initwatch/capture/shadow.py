@@ -33,6 +33,11 @@ class RandomState:
         self.cpu = torch.get_rng_state()
         self.devices = [(device, torch.get_device_module(device).get_rng_state(device)) for device in devices]
 
+    def is_current(self) -> bool:
+        now = RandomState(device for device, _ in self.devices)
+        pairs = zip(now.devices, self.devices, strict=True)
+        return now.cpu.equal(self.cpu) and all(one[1].equal(other[1]) for one, other in pairs)
+
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)
         for device, state in self.devices:
@@ -120,13 +125,16 @@ def nodes_above(roots: Iterable[Tensor]) -> Iterator[Any]:
 
 
 def _swap(table: MutableMapping[str, Any], stack: ExitStack, stand_ins: dict[int, Tensor], *, copy: bool) -> None:
+    if isinstance(table, dict):  # a forward pass may also register new tensors
+        stack.callback(_refill, table, dict(table))
     for key, tensor in list(table.items()):
         if tensor is None or is_lazy(tensor):
             continue
         if is_sharded(tensor):  # FSDP swaps these in and out by itself
             keep_gradients([tensor], stack)
             continue
-        stack.callback(table.__setitem__, key, tensor)
+        if not isinstance(table, dict):  # a scripted module's
+            stack.callback(table.__setitem__, key, tensor)
         table[key] = _stand_in(tensor, stand_ins, copy=copy)
 
 
@@ -143,13 +151,14 @@ def _shadow_attributes(module: nn.Module, stack: ExitStack, stand_ins: dict[int,
     """Counters, caches, hidden states and metrics live in plain attributes."""
     attributes = module.__dict__
     stack.callback(_refill, attributes, dict(attributes))
-    for key, value in attributes.items():
-        if isinstance(value, Tensor):
+    for key in attributes.keys() - torch_private.MODULE_BOOKKEEPING:
+        value = attributes[key]
+        if type(value) in CONTAINERS:
+            stack.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+        elif isinstance(value, Tensor):
             attributes[key] = _stand_in(value, stand_ins, copy=True)
         elif isinstance(value, torch.Generator):
             stack.callback(value.set_state, value.get_state())
-        elif type(value) in CONTAINERS and not torch_private.is_hook_table(key):
-            stack.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
     if hasattr(type(module), "log_dict"):  # a LightningModule logs into its Trainer, which cannot be put back
         attributes.update(log=do_nothing, log_dict=do_nothing)
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from initwatch.capture import origin, ranks
 from initwatch.capture.calls import Call
+from initwatch.capture.coast import Coast
 from initwatch.capture.gauge import Gauge, Number, read_sum
 from initwatch.capture.meter import weight_gradients
 from initwatch.capture.optimizers import Updates, facts, held
@@ -34,6 +35,8 @@ class Step:
         self.number = number
         self.recorded = self.detailed = self.traced = self.sampled = self.replayed = False
         self.segments: list[Segment] = []
+        self.batches_kept = 1
+        """At least; there is always room for one more than the passes that were followed."""
         self.claimed = 0
         """How many of the segments an optimizer has already stepped on."""
         self.stepped: list[Optimizer] = []
@@ -51,6 +54,7 @@ class Step:
         self.summary: Summary | None = None
         self.updates = Updates(gauge)
         self._losses_before_backward = self._segments_replayed = 0
+        self._has_dropped = False
         self._replays: Summary | None = None
         self._survey, self._gauge, self._note = survey, gauge, note
 
@@ -61,14 +65,20 @@ class Step:
         if loss is not None:
             self.losses = [*self.losses[-KEPT_LOSSES:], loss.detach() if isinstance(loss, Tensor) else float(loss)]
         if batch is not None:
-            self.batches = [*self.batches[-len(self.segments) :], batch] if self.segments else [batch]
+            self.batches = [*self.batches, batch][-max(len(self.segments) + 1, self.batches_kept) :]
+
+    def coast(self) -> Coast | None:
+        """For the steps after this one, unless keeping all their inputs would take too much memory."""
+        calls = self.calls()
+        fits = not self._has_dropped and (len(calls) == 1 or _size(calls) < KEPT_INPUT_BYTES)
+        return Coast(calls) if calls and fits else None
 
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)
         self._losses_before_backward = len(self.losses)
         if len(self.segments) > 2 and not self.recorded:
-            size = sum(t.numel() * t.element_size() for call in segment.calls for t in call.inputs())
-            kept = max(KEPT_INPUT_BYTES // max(size, 1 << 16), 2)
+            kept = max(KEPT_INPUT_BYTES // max(_size(segment.calls), 1 << 16), 2)
+            self._has_dropped |= len(self.segments) > kept
             del self.segments[:-kept], self.batches[:-kept]
             self.claimed = min(self.claimed, len(self.segments) - 1)
 
@@ -157,6 +167,10 @@ class Step:
         with origin.NoCollectives() if ranks.is_distributed() else nullcontext():
             record = replace(record, replayed=True)
             return run_trial(self._survey, groups, record, trace=trace, sampled=self.sampled, scale=self.scale)
+
+
+def _size(calls: Sequence[Call]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for call in calls for tensor in call.inputs())
 
 
 def release(segments: list[Segment]) -> None:

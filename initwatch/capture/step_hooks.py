@@ -20,7 +20,7 @@ class StepHooks:
         stepped: Callable[[Optimizer], None],
     ) -> None:
         self._gradients_ready, self._closure_evaluated, self._stepped = gradients_ready, closure_evaluated, stepped
-        before, after = torch.compiler.disable(self._before), torch.compiler.disable(self._after)
+        before, after = _never_compiled(self._before), _never_compiled(self._after)
         self._handles = {
             optimizer: (optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after))
             for optimizer in optimizers
@@ -51,3 +51,9 @@ class StepHooks:
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._stepped(optimizer)
+
+
+def _never_compiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """For a compiled `optimizer.step`. An eager one skips the wrapper, which costs more than a quiet step's work."""
+    opaque = torch.compiler.disable(hook)
+    return lambda *args: opaque(*args) if torch.compiler.is_compiling() else hook(*args)

@@ -86,19 +86,21 @@ class TapSet:
         tap.attach()
         self._taps.append(weakref.ref(tap, self._displaced))
 
+    def __len__(self) -> int:
+        return len(self._taps)
+
     def clear(self) -> None:
         for tap in self._take():
             tap.detach()
 
-    @contextmanager
-    def lifted(self, keep: nn.Module | None) -> Iterator[None]:
-        """Take off all but the tap on `keep`, so that a compiler sees the model as if it were not watched."""
-        taps = [tap for reference in self._taps if (tap := reference()) is not None and tap.module is not keep]
+    def lifted(self, keep: nn.Module | None, function: Callable[..., Any], *args: Any) -> Any:
+        """Call with all taps off but the one on `keep`, so that a compiler sees the model as if it were not watched."""
         references = self._taps
+        taps = [tap for reference in references if (tap := reference()) is not None and tap.module is not keep]
         for tap in taps:
             tap.detach()
         try:
-            yield
+            return function(*args)
         finally:
             if self._taps is references:
                 for tap in taps:

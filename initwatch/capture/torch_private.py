@@ -20,6 +20,9 @@ CALL_OVERRIDE = "_compiled_call_impl"
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_forward_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """Where torch.compile, Fabric, checkpoint_wrapper and FSDP1 keep the module that they wrap."""
 
+MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
+"""The attributes that torch gives every module: its tables of tensors, children and hooks."""
+
 without_function_modes = torch._C.DisableTorchFunction
 without_dispatch_modes = torch._C._DisableTorchDispatch
 """Quick, but for plain tensors only: it also turns off what makes a DTensor work."""
@@ -45,11 +48,6 @@ def inside_transform() -> bool:
 def inside_custom_function() -> bool:
     """In the `forward` of an `autograd.Function`, such as a reentrant checkpoint, which looks like `no_grad`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
-def is_hook_table(attribute: str) -> bool:
-    """Whether a module keeps hooks under this name."""
-    return "_hooks" in attribute
 
 
 def is_collective(operation: Any) -> bool:

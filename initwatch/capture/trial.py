@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from initwatch.capture.calls import Call, differentiable, random_gradients
 from initwatch.capture.gauge import Gauge, Number, read
@@ -22,6 +23,8 @@ from initwatch.capture.taps import TapSet
 from initwatch.capture.torch_private import unobserved
 from initwatch.capture.tracer import Tracer
 from initwatch.records import StepRecord
+
+DEAR_WEIGHT_GRADIENTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class _Collector:
@@ -59,7 +62,9 @@ def run_trial(
         passes.sampled = sampled
         stack.callback(taps.clear)
         for part in survey.parts.values():
-            taps.add(part.module, part, passes.on_call)
+            is_spared = record.replayed and not trace and type(part.module) in DEAR_WEIGHT_GRADIENTS
+            if trace or part.is_layer:
+                taps.add(part.module, part, partial(_sparing_weights, passes) if is_spared else passes.on_call)
         reached: set[int] = set()
         for group in groups:
             outputs = _forward(passes, group)
@@ -70,7 +75,8 @@ def run_trial(
             record = replace(record, loss=float(loss.detach()))
         segments = collector.segments or [Segment([passes.latest] if passes.latest else [])]
         with unobserved():
-            summary = summarise(record, gauge, segments, weight_gradients(gauge, survey.selected), scale)
+            squares = {} if record.replayed else weight_gradients(gauge, survey.selected)
+            summary = summarise(record, gauge, segments, squares, scale)
         summary.reached = reached
         add_dataflow(summary, survey, passes.tracer, segments, scale)
     return summary
@@ -106,6 +112,19 @@ def backward_from(outputs: Sequence[tuple[Call, Any]], stack: ExitStack, *, proj
     keep_gradients(reached, stack)
     torch.autograd.backward(roots, gradients)
     return set(map(id, reached))
+
+
+def _sparing_weights(passes: Passes, part: Part, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A replay takes the weights' gradients from the real step, so it saves a third of its work by making none."""
+    is_fed = bool(args) and args[0].requires_grad
+    spared = [parameter for parameter in part.parameters() if is_fed and parameter.requires_grad and parameter.is_leaf]
+    for parameter in spared:
+        parameter.requires_grad = False
+    try:
+        return passes.on_call(part, forward, args, kwargs)
+    finally:
+        for parameter in spared:
+            parameter.requires_grad = True
 
 
 def _forward(passes: Passes, calls: Sequence[Call]) -> list[tuple[Call, Any]]:
