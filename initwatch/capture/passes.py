@@ -23,7 +23,7 @@ from initwatch.capture.meter import Reading, take_reading
 from initwatch.capture.output_gradients import OutputGradients
 from initwatch.capture.shadow import accelerators
 from initwatch.capture.survey import Part, Survey
-from initwatch.capture.tensors import is_readable, main_tensor, on_gradient
+from initwatch.capture.tensors import is_readable, main_tensor, on_gradient, total
 from initwatch.capture.torch_private import backward_id, unobserved
 from initwatch.capture.tracer import Tracer
 
@@ -242,8 +242,7 @@ class Passes:
     def _output_gradient(self, call: Call, gradient: Tensor) -> None:
         try:
             if self._arrive(call) and is_readable(gradient):
-                values = gradient.detach()
-                call.gradient_sums.append(values.sum(dtype=torch.float32 if values.element_size() < 4 else None))
+                call.gradient_sums.append(total(gradient.detach()))
         except Exception as error:
             self._observer.fail(error)
 

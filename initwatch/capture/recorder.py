@@ -10,7 +10,6 @@ import torch
 from torch.optim import Optimizer
 
 from initwatch.capture import origin, ranks, torch_private
-from initwatch.capture.calls import Call
 from initwatch.capture.coast import Coast
 from initwatch.capture.gauge import Gauge
 from initwatch.capture.meter import weight_gradients
@@ -119,7 +118,9 @@ class Recorder:
     def end_step(self) -> None:
         step = self.step
         if step.segments:
-            self._coast = step.coast() if self._may_coast(step) else None
+            # A scaler's skips and rival optimizers' passes can only be told by following each backward pass.
+            may_coast = len(self._optimizers) == 1 and not self._scaling.is_possible(step)
+            self._coast = step.coast() if may_coast else None
         if step.summary is None and step.recorded and step.segments:
             step.summary = step.summarise()
         if step.summary is not None or step.origin is not None:
@@ -218,7 +219,7 @@ class Recorder:
             self.step.stepped.append(optimizer)
 
     def _coast_on(self, coast: Coast) -> None:
-        coast.kept.clear()
+        coast.clear()
         step = self.step
         if step.number + 1 < self._next_recorded:
             step.number += 1
@@ -226,18 +227,13 @@ class Recorder:
         else:
             self.end_step()
 
-    def _may_coast(self, step: Step) -> bool:
-        """Between recorded steps, only these set-ups need to follow each backward pass."""
-        return len(self._optimizers) == 1 and self.ranks is None and not self._scaling.is_possible(step)
-
-    def _stop_coasting(self, calls: list[Call]) -> None:
-        """Take the kept calls for the step's one pass. The last weights' gradient stands in for the loss's."""
-        self.passes.coast = None
-        last = Sentinel(None)
+    def _stop_coasting(self, coast: Coast) -> None:
+        """Take the kept calls for the step's one pass."""
+        self.passes.coast, last = None, Sentinel(None)
         last.choose(self._last_layers)
-        if calls:
-            calls[-1].gradient_sums = [total] if (total := last.total()) is not None else []
+        if calls := coast.calls(last.total()):
             self._take_segment(Segment(calls))
+        coast.clear()
 
     @guarded
     def _gradients_ready(self, optimizer: Optimizer | None) -> None:
@@ -245,7 +241,7 @@ class Recorder:
         if coast is not None:
             if self._non_finite or self._sentinels[optimizer].is_finite():
                 return
-            self._stop_coasting(coast.calls())
+            self._stop_coasting(coast)
         flag = optimizer and torch_private.fused_step_overflowed(optimizer)
         if optimizer is None and self._scaling.is_possible(step):
             self._overflowed = self._has_overflowed()

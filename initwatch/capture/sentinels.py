@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from initwatch.capture import torch_private
+from initwatch.capture import tensors, torch_private
 from initwatch.capture.optimizers import held
 from initwatch.capture.survey import Part
 from initwatch.capture.tensors import local_values
@@ -41,10 +41,8 @@ class Sentinel:
         self._parameter = next((p for p in first if p.numel() <= SMALL), next(iter(first), self._parameter))
 
     def total(self) -> Tensor | None:
-        if (gradient := self.gradient) is None:
-            return None
-        values = local_values(gradient)
-        return values.sum(dtype=torch.float32 if values.element_size() < 4 else None)
+        gradient = self.gradient
+        return None if gradient is None else tensors.total(local_values(gradient))
 
     def is_finite(self) -> bool:
         """False too when it has no gradient, and so cannot tell."""

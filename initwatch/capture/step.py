@@ -71,7 +71,7 @@ class Step:
         """For the steps after this one, unless keeping all their inputs would take too much memory."""
         calls = self.calls()
         fits = not self._has_dropped and (len(calls) == 1 or _size(calls) < KEPT_INPUT_BYTES)
-        return Coast(calls) if calls and fits else None
+        return Coast(calls, is_distributed=ranks.is_distributed()) if calls and fits else None
 
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)

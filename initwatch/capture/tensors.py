@@ -68,6 +68,11 @@ def local_values(tensor: Tensor) -> Tensor:
     return tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
 
 
+def total(values: Tensor) -> Tensor:
+    """A sum that is finite if and only if the values are, barring ones near float32's limit."""
+    return values.sum(dtype=torch.float32 if values.element_size() < 4 else None)
+
+
 def in_memory_order(values: Tensor) -> Tensor:
     """Flattened without the copy that a transposed or channels-last tensor would otherwise need."""
     if not values.is_contiguous():
@@ -109,13 +114,20 @@ def on_gradient(tensor: Tensor, callback: Callable[[Tensor], None], sources: Seq
 
 
 def _on_node(tensor: Tensor, callback: Callable[[Tensor], None]) -> None:
-    node, position = tensor.grad_fn, tensor.output_nr
-    if node is None:
-        return
+    node = tensor.grad_fn
+    if node is not None:
+        node.register_prehook(_Hook(callback, tensor.output_nr))
 
-    def hook(gradients: Sequence[Tensor | None]) -> None:
-        gradient = gradients[position]
+
+class _Hook:
+    """One object where a closure would be four: thousands of layers' hooks set off Python's garbage collector."""
+
+    __slots__ = ("callback", "position")
+
+    def __init__(self, callback: Callable[[Tensor], None], position: int) -> None:
+        self.callback, self.position = callback, position
+
+    def __call__(self, gradients: Sequence[Tensor | None]) -> None:
+        gradient = gradients[self.position]
         if gradient is not None:
-            callback(gradient)
-
-    node.register_prehook(hook)
+            self.callback(gradient)
