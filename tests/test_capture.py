@@ -67,6 +67,11 @@ MODELS = {
         head=nn.Linear(16, 5),
     ),
     "tied": tied,
+    "operands passed by name": lambda: Net(
+        lambda m, x: m.head(torch.pow(input=x, exponent=2) + torch.matmul(input=x, other=m.w)),
+        w=nn.Parameter(torch.randn(16, 16) / 4),
+        head=nn.Linear(16, 5),
+    ),
     "dropout and batch norm": lambda: nn.Sequential(nn.Linear(16, 9), nn.BatchNorm1d(9), nn.Dropout(), nn.Linear(9, 5)),
     "channels last": lambda: nn.Sequential(
         Apply(lambda x: x.view(-1, 4, 2, 2).contiguous(memory_format=torch.channels_last)),

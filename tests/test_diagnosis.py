@@ -1,6 +1,7 @@
 """Causes are named rightly, along the real dataflow, and what is deliberate passes in silence."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -178,3 +179,9 @@ def test_a_nan_that_depends_on_dropout_is_reproduced():
         losses = train(model, optimizer, 15, marked_at_13)
     assert math.isfinite(losses[12]) and not math.isfinite(losses[13])
     assert [(f.cause, f.step, f.layers) for f in watcher.findings] == [("code", 13, ("middle",))]
+
+
+@pytest.mark.parametrize(("first", "x"), [(nn.Embedding(16, 16), batch()[1]), (nn.Linear(16, 16), batch()[0])])
+def test_inputs_that_come_in_an_object_of_the_users_own(first, x):
+    model = nn.Sequential(Apply(lambda box: box.x), first, *mlp(20))
+    assert initwatch.check(model, (SimpleNamespace(x=x),)).findings[0].rule == "vanishing"

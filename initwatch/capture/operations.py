@@ -38,6 +38,7 @@ QUOTIENTS = _names("div truediv itruediv idiv divide true_divide")
 MATMULS = _names("matmul mm bmm grouped_mm")
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 CELLS = _names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+OPERAND_NAMES = ("input", "other", "mat1", "mat2", "exponent")
 GATES = {"lstm": 4, "gru": 3}
 _RUNNING = ("running_mean", "running_var")
 NORM_ARGUMENTS: dict[str, tuple[str, ...]] = {
@@ -79,6 +80,12 @@ class Operation:
     uses: list[Use] = field(default_factory=list)
     constant: float | None = None
     channels_first: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.kwargs:  # operands that were passed by name take their usual places
+            named = [name for name in OPERAND_NAMES if name in self.kwargs]
+            self.args = (*self.args, *(self.kwargs[name] for name in named))
+            self.kwargs = {name: value for name, value in self.kwargs.items() if name not in named}
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

@@ -17,11 +17,12 @@ from initwatch.capture.passes import Passes, Segment
 from initwatch.capture.placement import Placement
 from initwatch.capture.scaling import Scaling
 from initwatch.capture.schedule import Schedule
-from initwatch.capture.sentinels import Sentinel, all_finite
+from initwatch.capture.sentinels import Sentinels
 from initwatch.capture.step import Step, release
 from initwatch.capture.step_hooks import StepHooks
 from initwatch.capture.summary import Summary
 from initwatch.capture.survey import Part, Survey
+from initwatch.capture.turns import Turns
 from initwatch.records import Origin, StepRecord
 
 SKIPS_REPORTED_AT = 30
@@ -72,15 +73,11 @@ class Recorder:
         self._gauge = Gauge()
         self._scaling = Scaling(scaler, survey, self._gauge, client.note)
         self.passes = Passes(survey, self._gauge, self)
-        owners: Sequence[Optimizer | None] = all_optimizers or (None,)
-        self._sentinels = {owner: Sentinel(owner) for owner in owners}
-        self._awaited = set(all_optimizers)
-        self._order: Sequence[Part] = list(survey.parts.values())
-        self._last_layers: Sequence[Part] = ()
+        self._sentinels = Sentinels(all_optimizers, list(survey.parts.values()))
+        self._turns = Turns(all_optimizers)
         self._last_detailed: int | None = None
         self._empty_steps = self._next_recorded = 0
         self._coast: Coast | None = None
-        self._totals: list[torch.Tensor | None] = []
         self._non_finite = self._overflowed = False
         self._attached = True
         self.ranks = ranks.Ranks(list(survey.parts), client.note) if ranks.is_distributed() else None
@@ -145,7 +142,7 @@ class Recorder:
         if step.segments:
             self._drop_cleared_passes()
         if step.detailed:
-            step.found_clear.update(optimizer for optimizer, s in self._sentinels.items() if s.is_clear())
+            step.found_clear.update(optimizer for optimizer, s in self._sentinels.of.items() if s.is_clear())
 
     def backward_ends(self, segment: Segment) -> None:
         self._take_segment(segment)
@@ -157,11 +154,7 @@ class Recorder:
     def _take_segment(self, segment: Segment) -> None:
         step = self.step
         step.add(segment)
-        for sentinel in self._sentinels.values():
-            if sentinel.gradient is None and (step.recorded or len(self._sentinels) == 1):
-                sentinel.choose(self._order)
-            sentinel.note_backward_end()
-        self._totals = [sentinel.total() for sentinel in self._sentinels.values()]
+        self._sentinels.note_backward_end(is_recorded=step.recorded)
         if step.recorded:
             with torch_private.unobserved():
                 step.latest_squares = weight_gradients(self._gauge, self._survey.selected)
@@ -172,12 +165,10 @@ class Recorder:
             self.passes.tracing = self._scaling.is_possible(step) and not self._non_finite and self._has_overflowed()
 
     def _has_overflowed(self) -> bool:
-        return not all_finite(self._totals) or not self.step.gradients_are_finite()
+        return not self._sentinels.were_finite() or not self.step.gradients_are_finite()
 
     def _drop_cleared_passes(self) -> None:
-        step = self.step
-        cleared = [state for sentinel in self._sentinels.values() if (state := sentinel.was_cleared()) is not None]
-        if len(step.segments) > step.claimed and cleared and all(cleared):
+        if len(self.step.segments) > self.step.claimed and self._sentinels.were_cleared():
             self._skip(overflowed=self._has_overflowed())
 
     def _skip(self, *, overflowed: bool) -> None:
@@ -229,9 +220,8 @@ class Recorder:
 
     def _stop_coasting(self, coast: Coast) -> None:
         """Take the kept calls for the step's one pass."""
-        self.passes.coast, last = None, Sentinel(None)
-        last.choose(self._last_layers)
-        if calls := coast.calls(last.total()):
+        self.passes.coast = None
+        if calls := coast.calls(self._sentinels.last_layer_total()):
             self._take_segment(Segment(calls))
         coast.clear()
 
@@ -239,7 +229,7 @@ class Recorder:
     def _gradients_ready(self, optimizer: Optimizer | None) -> None:
         step, coast = self.step, self.passes.coast
         if coast is not None:
-            if self._non_finite or self._sentinels[optimizer].is_finite():
+            if self._non_finite or self._sentinels.of[optimizer].is_finite():
                 return
             self._stop_coasting(coast)
         flag = optimizer and torch_private.fused_step_overflowed(optimizer)
@@ -257,20 +247,20 @@ class Recorder:
 
     def _examine(self, optimizer: Optimizer | None) -> None:
         """The last look at the step before its weights change."""
-        step, sentinel = self.step, self._sentinels[optimizer]
+        step = self.step
         step.claimed = len(step.segments)
         if step.recorded:
             self._scaling.read_into(step, optimizer)
             step.take_gradients(optimizer)
             step.piled |= step.detailed and optimizer is not None and optimizer not in step.found_clear
-            if self._is_last(optimizer) or step.replayed:
+            if self._turns.is_last(optimizer, step.stepped) or step.replayed:
                 step.summary = step.summarise()
             finite = step.summary.is_finite() if step.summary else step.gradients_are_finite()
             if step.detailed and optimizer is not None:
                 with torch_private.unobserved():
                     step.updates.before(optimizer, self._survey.selected)
         else:
-            finite = self._non_finite or all_finite(self._totals if len(self._totals) == 1 else [sentinel.total()])
+            finite = self._non_finite or self._sentinels.were_finite(optimizer)
         if not finite and step.origin is None:
             step.origin = Origin("unknown") if self._non_finite else step.investigate()
 
@@ -281,22 +271,14 @@ class Recorder:
 
     @guarded
     def _count(self, optimizer: Optimizer | None) -> None:
-        step, is_last = self.step, self._is_last(optimizer)
+        step, is_last = self.step, self._turns.is_last(optimizer, self.step.stepped)
         if step.detailed:
             with torch_private.unobserved():
                 step.updates.after()
         if optimizer is not None:
-            if optimizer in step.stepped:
-                self._awaited.intersection_update(step.stepped)
-            self._awaited.add(optimizer)
-            step.stepped.append(optimizer)
+            self._turns.take(optimizer, step.stepped)
         if is_last and self.ends_own_steps:
             self.end_step()
-
-    def _is_last(self, optimizer: Optimizer | None) -> bool:
-        """A step ends once each optimizer has stepped, or when one steps again while others idle."""
-        stepped = self.step.stepped
-        return optimizer is None or optimizer in stepped or self._awaited <= {*stepped, optimizer}
 
     def _report_empty_step(self) -> None:
         self._empty_steps += 1
@@ -323,10 +305,7 @@ class Recorder:
         self._non_finite = record.origin is not None
         if record.detailed:
             if self._last_detailed is None and record.layers:
-                executed = [self._survey.parts[name] for name in record.layers]
-                self._order, self._last_layers = [*executed, *self._order], executed[::-1]
-                for sentinel in self._sentinels.values():
-                    sentinel.choose(self._order)
+                self._sentinels.learn_order([self._survey.parts[name] for name in record.layers])
             self._last_detailed = step.number
         self._client.on_record(record)
 

@@ -70,5 +70,42 @@ class Sentinel:
         return self.gradient is None or not bool(local_values(self.gradient).any())
 
 
-def all_finite(totals: Sequence[Tensor | None]) -> bool:
+class Sentinels:
+    """One for each optimizer, or a single one, under the key None, where there is no optimizer."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], parts: Sequence[Part]) -> None:
+        owners: Sequence[Optimizer | None] = optimizers or (None,)
+        self.of = {owner: Sentinel(owner) for owner in owners}
+        self._parts = parts
+        self._executed: Sequence[Part] = ()
+        self._totals: dict[Optimizer | None, Tensor | None] = {}
+
+    def learn_order(self, executed: Sequence[Part]) -> None:
+        self._executed, self._parts = executed, [*executed, *self._parts]
+        for sentinel in self.of.values():
+            sentinel.choose(self._parts)
+
+    def note_backward_end(self, *, is_recorded: bool) -> None:
+        for owner, sentinel in self.of.items():
+            # Among rival optimizers it is usual for a pass to miss one, so a new choice waits for a recorded step.
+            if sentinel.gradient is None and (is_recorded or len(self.of) == 1):
+                sentinel.choose(self._parts)
+            sentinel.note_backward_end()
+            self._totals[owner] = sentinel.total()
+
+    def were_finite(self, optimizer: Optimizer | None = None) -> bool:
+        """When the last backward pass ended: all of them, or the one of `optimizer`."""
+        return all_finite(self._totals.values() if optimizer is None else [self._totals.get(optimizer)])
+
+    def were_cleared(self) -> bool:
+        states = [state for sentinel in self.of.values() if (state := sentinel.was_cleared()) is not None]
+        return bool(states) and all(states)
+
+    def last_layer_total(self) -> Tensor | None:
+        last = Sentinel(None)
+        last.choose(reversed(self._executed))
+        return last.total()
+
+
+def all_finite(totals: Iterable[Tensor | None]) -> bool:
     return all(total is None or math.isfinite(abs(total.item())) for total in totals)

@@ -106,6 +106,8 @@ class Tracer(TorchFunctionMode):
         inputs = self._sources(operands)
         if not inputs and op.kind in ("dense", "recurrent") and self._as_weight(operands[0]) is None:
             inputs = [self._add("input", "input", [], operands[:1])]
+        elif not inputs and op.kind == "embedding" and not self._drafts:  # the ids came in an object of the user's own
+            inputs = [self._add("input", "input", [], [t for t in operands if not t.is_floating_point()])]
         if not inputs and op.kind != "embedding":
             self._derive(op, operands, outputs)
         elif not outputs[0].is_floating_point() and not outputs[0].is_complex():

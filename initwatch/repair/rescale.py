@@ -34,8 +34,8 @@ class _Leveller(TorchFunctionMode):
         self._targets = targets
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        op = Operation(operations.name_of(func), args, kwargs or {})
-        result = func(*args, **op.kwargs)
+        kwargs = kwargs or {}
+        op, result = Operation(operations.name_of(func), args, kwargs), func(*args, **kwargs)
         operations.describe(op, lambda value: self._key(value) in self._targets)
         if op.kind != "dense":
             return result
@@ -45,7 +45,7 @@ class _Leveller(TorchFunctionMode):
             return result
         self.factors[name] = target / size
         weight.mul_(target / size)
-        return func(*args, **op.kwargs)
+        return func(*args, **kwargs)
 
     def _key(self, value: Any) -> int:
         base = torch_private.base(value) if isinstance(value, Tensor) else None
