@@ -72,7 +72,7 @@ def loader(steps=range(harness.STEPS), micro_batches=1, rank=0, ranks=1):
     return DataLoader(parts, batch_size=None)
 
 
-class KeepsStates(pl.Callback):
+class KeepsStates(pl.Callback, import_module("lightning.pytorch").Callback):
     def __init__(self, run):
         self.states = run.states
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from setups import harness
 from setups.fitting import batchwise_module, loader, trainer_for
 
@@ -29,6 +30,8 @@ def test_cases_under_torchrun(tmp_path):
         f"--master-port={free_port()}",
     ]
     cases = ["pytest", str(Path(__file__).with_name("on_each_rank.py")), "-qx", "--tb=short", "-p", "no:cacheprovider"]
+    if torch.__version__ < "2.7":  # its fully_shard needs a GPU
+        cases += ["-k", "not fsdp2 and not tensor_parallel and not model-parallel"]
     result = subprocess.run(
         [sys.executable, "-m", *torchrun, "-m", *cases],
         env=os.environ | LOOPBACK | {"SHARED_DIRECTORY": str(tmp_path)},

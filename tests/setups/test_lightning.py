@@ -4,6 +4,7 @@ import csv
 import sys
 from functools import partial
 from importlib import import_module
+from inspect import signature
 from pathlib import Path
 
 import pytest
@@ -211,7 +212,8 @@ def test_learning_rate_finder_is_not_watched(as_callback):
 
     def train(run):
         if as_callback:
-            fit(run, callbacks=[LearningRateFinder(num_training_steps=5, max_lr=1e4, update_attr=False)])
+            finder = LearningRateFinder(num_training_steps=5, max_lr=1e4, update_attr=False)
+            fit(run, callbacks=[finder], max_epochs=2)  # in Lightning 2.4 the search uses up the first
         else:
             trainer = trainer_for(run)
             Tuner(trainer).lr_find(run.model, loader(), **search)
@@ -254,7 +256,8 @@ def resumed_fit(*, faulty, first_watched=True):
     fit(first, {"every": 1}).save_checkpoint("last.ckpt")
     run = Run(Module, log_dir=first.log_dir)
     trainer = trainer_for(run, {"every": 1, "fix": True}, max_epochs=2)
-    trainer.fit(run.model, loader(), ckpt_path="last.ckpt", weights_only=True)
+    safely = {"weights_only": True} if "weights_only" in signature(trainer.fit).parameters else {}  # since 2.6
+    trainer.fit(run.model, loader(), ckpt_path="last.ckpt", **safely)
     assert run.watcher.repair is None
     return run
 

@@ -110,6 +110,7 @@ def test_training(options, dropout):
     assert_init_fault(faulty.watcher)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="transformers cannot be compiled with this torch")
 def test_compiled():
     def compiled(run):
         torch.compiler.reset()
