@@ -142,3 +142,11 @@ def test_undo_and_bad_arguments():
     for argument in ["scheme", "distribution", "mode"]:
         with pytest.raises(ValueError, match=f"{argument} must be one of"):
             initwatch.initialize(model, x, **{argument: "lecun"})
+
+
+@pytest.mark.parametrize(("after", "std"), [(lambda x: x / 16, 0.32), (lambda x: 30 * torch.tanh(x / 30), 0.02)])
+def test_a_tied_embedding_allows_for_scaled_logits_but_not_for_a_soft_cap(after, std):
+    model = nn.Sequential(nn.Embedding(200, 256), nn.LayerNorm(256), nn.Linear(256, 200, bias=False), Apply(after))
+    model[2].weight = model[0].weight
+    initwatch.initialize(model, torch.randint(200, (4, 9)))
+    assert model[0].weight.std().item() == pytest.approx(std, rel=0.03)

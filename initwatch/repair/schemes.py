@@ -128,7 +128,9 @@ class Schemes:
         """A model that scales its logits down by itself has room for a larger table."""
         graph = self._graph
         head = next(node for node in graph.uses[weight.name] if node.kind == "dense")
-        scale = self._constant(graph.nodes[i] for i in head.inputs) * self._constant(graph.consumers[head.index])
+        after = graph.follower(head)
+        # A division before a tanh is a soft cap, which multiplies back afterwards.
+        scale = self._constant(graph.nodes[i] for i in head.inputs) * (1.0 if after.activation else after.factor)
         return tied_std(weight.shape[-1]) / min(scale, 1.0)
 
     def _constant(self, nodes: Iterable[Node]) -> float:
