@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
+from initwatch.rules.thresholds import TRAINED_SHARE
+
 if TYPE_CHECKING:
     from initwatch.graph import Graph
 
@@ -105,10 +107,9 @@ class Weight:
 
 
 def mostly_trained(weights: Iterable[Weight]) -> bool:
-    """A third will do, as adapters and a new head are fresh. One structured table in a fresh model will not."""
     matrices = [weight for weight in weights if weight.role in DRAWN_ROLES and not weight.is_buffer]
     trained = sum(math.prod(weight.shape) for weight in matrices if weight.trained)
-    return 3 * trained > sum(math.prod(weight.shape) for weight in matrices)
+    return trained > TRAINED_SHARE * sum(math.prod(weight.shape) for weight in matrices)
 
 
 @dataclass(frozen=True)

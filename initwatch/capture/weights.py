@@ -15,14 +15,9 @@ from initwatch.capture.operations import Use
 from initwatch.capture.survey import Part
 from initwatch.capture.tensors import is_readable, local_values
 from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Weight, mostly_trained
+from initwatch.rules.thresholds import FEWEST_ROWS, TRAINED_GAINS, TRAINED_SIGMAS, UNSURE_SIGMAS
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 128, 1024
-TRAINED_SIGMAS, UNSURE_SIGMAS = 6.0, 4.75
-"""A random matrix passes the lower mark once in a million times."""
-FEWEST_ROWS = 8
-"""With fewer, a trained matrix can pass for a random one."""
-TRAINED_GAINS = (0.03, 20.0)
-"""Training leaves no matrix far outside these, so one that is, and looks random, must be new."""
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,7 @@ from initwatch.dataflow import Node
 from initwatch.findings import Finding
 from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of
 from initwatch.rules.situation import Situation
-
-FEWEST_VALUES = 64
-"""Among fewer, all can be negative by chance."""
+from initwatch.rules.thresholds import FEWEST_DEAD_VALUES
 
 
 def dead_nodes(situation: Situation) -> list[Node]:
@@ -17,7 +15,7 @@ def dead_nodes(situation: Situation) -> list[Node]:
     dead = [
         node
         for node in graph.nodes
-        if (node.dead or 0.0) >= situation.limits.dead and node.size >= FEWEST_VALUES and node.inputs
+        if (node.dead or 0.0) >= situation.limits.dead and node.size >= FEWEST_DEAD_VALUES and node.inputs
         if graph.nodes[node.inputs[0]].rms and graph.depth[node.index] and node.layer in graph.selected
     ]
     return dead if graph.blocks(dead) else []
@@ -46,7 +44,10 @@ def in_mid_run(situation: Situation) -> Finding | None:
     nodes = [
         node
         for node in graph.nodes
-        if node.dead is not None and node.dead < situation.limits.dead and node.size >= FEWEST_VALUES and node.inputs
+        if node.dead is not None
+        and node.dead < situation.limits.dead
+        and node.size >= FEWEST_DEAD_VALUES
+        and node.inputs
         if node.layer in dead or graph.nodes[node.inputs[0]].layer in dead
     ]
     if not graph.blocks(nodes) or situation.is_solved:

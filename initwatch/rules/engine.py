@@ -13,6 +13,7 @@ from initwatch.rules.advice import advice_for_init
 from initwatch.rules.catalogue import Rule
 from initwatch.rules.options import Rules
 from initwatch.rules.situation import Pulse, Situation, pulse_of
+from initwatch.rules.thresholds import SETTLING_RECORDS
 
 OPENING_PULSES, RECENT_PULSES = 8, 6
 
@@ -101,7 +102,7 @@ class Engine:
             self._opening += [pulse][: OPENING_PULSES - len(self._opening)]
             self._peak_update = max(self._peak_update, pulse.update or 0.0)
             self._peak_ratio = max(self._peak_ratio, pulse.largest_update_ratio or 0.0)
-            if pulse.loss is not None and len(self._recent) > 3:
+            if pulse.loss is not None and len(self._recent) > SETTLING_RECORDS:
                 self._lowest_loss = min(pulse.loss, pulse.loss if self._lowest_loss is None else self._lowest_loss)
         history = self._opening, list(self._recent), self._peak_update, self._peak_ratio, self._lowest_loss
         return Situation(record, self._first, self._limits, self.is_fresh, *history)

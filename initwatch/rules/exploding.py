@@ -11,6 +11,7 @@ from initwatch.rules import gains
 from initwatch.rules.gains import Chain
 from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, number, typical_stage
 from initwatch.rules.situation import Pulse, Situation
+from initwatch.rules.thresholds import LOSS_LAG, SMALLEST_LOSS, SOUND_NORM_GAIN, SOUND_SCALE
 
 ADD_SKIPS = Advice(
     "add-skip-connections",
@@ -42,10 +43,10 @@ def in_mid_run(situation: Situation) -> Finding | None:
 
 def _growth(first: Pulse, now: Pulse) -> float:
     if now.loss is not None and first.loss is not None:
-        loss = now.loss / max(abs(first.loss), now.chance or 0.0, 1e-3)
+        loss = now.loss / max(abs(first.loss), now.chance or 0.0, SMALLEST_LOSS)
     else:
         loss = (now.output_gradient or 0.0) / (first.output_gradient or math.inf)
-    return min((now.largest_std or 0.0) / max(first.largest_std or math.inf, 1.0), loss * 10)
+    return min((now.largest_std or 0.0) / max(first.largest_std or math.inf, 1.0), loss * LOSS_LAG)
 
 
 def _size(stage: Stage) -> float:
@@ -93,9 +94,9 @@ def _backward(situation: Situation, trunk: list[Stage]) -> Finding | None:
     symptom = f"Exploding gradients: the input of {first} gets {number(chain.total)} times the last layer's gradient."
     finding = _finding(situation, trunk, growing, symptom, "gradient", chain.total)
     weights = [weight for stage in growing.stages for node in stage.weighted for weight in graph.weights_of(node)]
-    hidden_by_norm = all(graph.follower(graph.node_of(w)).is_normalised for w in weights if w.gain > 3)
+    hidden_by_norm = all(graph.follower(graph.node_of(w)).is_normalised for w in weights if w.gain > SOUND_SCALE)
     norm_gains = [w for stage in growing.stages for node in stage.nodes for w in graph.weights_of(node, ["gain"])]
-    if by_norms and hidden_by_norm and all(weight.rms < 2 for weight in norm_gains):
+    if by_norms and hidden_by_norm and all(weight.rms < SOUND_NORM_GAIN for weight in norm_gains):
         message = f"{finding.message} Normalisation does this at any scale of the weights."
         return replace(finding, cause="architecture", message=message, advice=(ADD_SKIPS,))
     return finding
@@ -104,7 +105,7 @@ def _backward(situation: Situation, trunk: list[Stage]) -> Finding | None:
 def _finding(
     situation: Situation, trunk: list[Stage], growing: Chain, symptom: str, what: str, total: float
 ) -> Finding:
-    if max(growing.gains) > math.sqrt(growing.total) * 3:
+    if max(growing.gains) > math.sqrt(growing.total) * SOUND_SCALE:
         growing = growing.only(lambda _, gain: gain == max(growing.gains))
     first = growing.stages[0]
     if len(growing.stages) == 1:

@@ -6,6 +6,7 @@ from initwatch.findings import Advice, Finding
 from initwatch.graph import Stage, ratio
 from initwatch.rules.phrases import NORMALISE_INPUTS, layer, layers_of, number
 from initwatch.rules.situation import Situation
+from initwatch.rules.thresholds import MADE_UP
 
 USE_REAL_BATCH = Advice("use-real-data", "Check the data loader, and give check() a real batch.")
 
@@ -27,7 +28,7 @@ def check(situation: Situation) -> Finding | None:
     for first, *_ in graph.trunks:
         # Both as they arrive and after the first stage, in which a norm or a large weight may make up for it.
         shares = [ratio(node.signal, max(node.rms or 0.0, 1.0)) for node in (first.start, first.end)]
-        if shares[0] and shares[0] < limit and shares[1] is not None and shares[1] < 10 * limit:
+        if shares[0] and shares[0] < limit and shares[1] is not None and shares[1] < MADE_UP * limit:
             return _finding(first, f"differ by only {number(first.start.signal or 0)} from sample to sample")
     return None
 

@@ -6,6 +6,7 @@ from initwatch.findings import Advice, Finding
 from initwatch.rules.phrases import LOWER_RATE, number
 from initwatch.rules.plateau import is_stuck
 from initwatch.rules.situation import Situation
+from initwatch.rules.thresholds import LEARNT_GRADIENT
 
 
 def too_high(situation: Situation) -> Finding | None:
@@ -47,4 +48,4 @@ def _has_learnt(situation: Situation) -> bool:
     if now.loss is not None and first.loss is not None:
         lowest = min(now.loss, situation.lowest_loss or now.loss)
         return lowest < situation.limits.plateau * min(first.loss, now.chance or first.loss)
-    return (now.output_gradient or 0.0) < 0.5 * (first.output_gradient or 0.0)
+    return (now.output_gradient or 0.0) < LEARNT_GRADIENT * (first.output_gradient or 0.0)

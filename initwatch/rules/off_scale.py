@@ -8,6 +8,7 @@ from initwatch.dataflow import MATRIX_ROLES, Weight
 from initwatch.findings import Finding
 from initwatch.rules.phrases import layers_of, listed, number
 from initwatch.rules.situation import Situation
+from initwatch.rules.thresholds import SMALLEST_SOURCE, SOUND_SCALE
 
 
 def check(situation: Situation) -> Finding | None:
@@ -39,7 +40,7 @@ def _excess(situation: Situation, weight: Weight) -> float | None:
         follower = graph.follower(node)
         source = graph.nodes[node.inputs[0]].rms if node.inputs else None
         # Large weights are right for small inputs, and before a small constant.
-        damping = min(follower.factor, 1.0) * min(max(source or 1.0, 1e-3) * 3, 1.0)
+        damping = min(follower.factor, 1.0) * min(max(source or 1.0, SMALLEST_SOURCE) * SOUND_SCALE, 1.0)
         size, limit = weight.gain * damping, limits.off_scale
         if weight.trained:
             limit *= math.sqrt(limits.trained_allowance)

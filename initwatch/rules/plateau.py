@@ -10,6 +10,7 @@ from initwatch.rules import exploding, vanishing
 from initwatch.rules.advice import advice_for_init
 from initwatch.rules.phrases import number
 from initwatch.rules.situation import Situation, finite
+from initwatch.rules.thresholds import SETTLING_RECORDS
 
 OVERFIT = Advice(
     "check-data",
@@ -23,7 +24,7 @@ def is_stuck(situation: Situation) -> bool:
     limits, now = situation.limits, situation.recent[-1]
     if now.step - situation.first.step < limits.plateau_steps or situation.is_warming_up or not situation.is_fresh:
         return False
-    early = finite(pulse.loss for pulse in situation.opening[:3])
+    early = finite(pulse.loss for pulse in situation.opening[:SETTLING_RECORDS])
     if now.loss is None or not early or situation.lowest_loss is None:
         return False
     untrained = min(mean(early), now.chance or mean(early))

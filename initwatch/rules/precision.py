@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from initwatch.findings import Advice, Finding
 from initwatch.rules.situation import Situation
+from initwatch.rules.thresholds import SETTLING_RECORDS
 
 WIDEN = Advice(
     "widen-precision",
@@ -19,7 +20,8 @@ def check(situation: Situation) -> Finding | None:
         return Finding("precision", "error", "code", message, advice=(WIDEN,))
     # Only if it has always been so: a decaying learning rate ends there too, with its work done.
     lost = [pulse.rounded_away or 0.0 for pulse in (*situation.opening, *situation.recent) if pulse.learning_rate]
-    if len(situation.recent) < 4 or min(lost, default=0.0) <= situation.limits.rounded_away or situation.is_warming_up:
+    is_early = len(situation.recent) <= SETTLING_RECORDS
+    if is_early or min(lost, default=0.0) <= situation.limits.rounded_away or situation.is_warming_up:
         return None
     message = f"Precision too low: rounding to 16 bits undoes the update of {lost[-1]:.0%} of the weights."
     return Finding("precision", "warning", "code", message, evidence={"rounded_away": lost[-1]}, advice=(WIDEN,))

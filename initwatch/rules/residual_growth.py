@@ -7,6 +7,7 @@ from initwatch.graph import ratio
 from initwatch.rules.gains import Chain
 from initwatch.rules.phrases import layers_of, number
 from initwatch.rules.situation import Situation
+from initwatch.rules.thresholds import FEWEST_IN_A_TREND
 
 
 def check(situation: Situation) -> Finding | None:
@@ -14,7 +15,7 @@ def check(situation: Situation) -> Finding | None:
     for trunk in graph.trunks:
         blocks = [s for s in trunk if not s.is_normalised and any(n.index in graph.residual_sums for n in s.nodes)]
         chain = Chain.of(blocks, lambda stage: ratio(stage.end.rms, stage.start.rms)).fresh(graph)
-        if len(chain.stages) < 3 or chain.without_weakest < situation.limits.residual_growth:
+        if len(chain.stages) < FEWEST_IN_A_TREND or chain.without_weakest < situation.limits.residual_growth:
             continue
         if (chain.stages[-1].end.rms or 0.0) > situation.limits.residual_growth:
             message = (

@@ -12,7 +12,7 @@ from initwatch.dataflow import mostly_trained
 from initwatch.findings import Cause
 from initwatch.graph import Graph, Stage, ratio
 from initwatch.records import LayerStats, StepRecord
-from initwatch.rules.thresholds import Thresholds
+from initwatch.rules.thresholds import PASSED_ON, SOUND_SCALE, Thresholds
 
 
 @dataclass(frozen=True)
@@ -77,9 +77,8 @@ class Situation:
             size, entry = first.start.rms or 0.0, first.weighted[0]
             # A recurrent layer's output is bounded, so what its gates receive has to be worked out.
             passed = size * graph.weights_of(entry)[0].gain if graph and entry.kind == "recurrent" else entry.rms or 0.0
-            if min(size, 2 * passed) > self.limits.suspect_inputs and not (
-                first.is_normalised and (first.end.rms or 0) < 3
-            ):
+            is_brought_back = first.is_normalised and (first.end.rms or 0) < SOUND_SCALE
+            if min(size, passed / PASSED_ON) > self.limits.suspect_inputs and not is_brought_back:
                 return first
         return None
 

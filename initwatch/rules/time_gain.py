@@ -12,6 +12,7 @@ from initwatch.findings import Finding
 from initwatch.graph import Graph, ratio
 from initwatch.rules.phrases import layer, layers_of, number
 from initwatch.rules.situation import Situation
+from initwatch.rules.thresholds import FEWEST_IN_A_TREND
 
 
 def check(situation: Situation) -> Finding | None:
@@ -35,7 +36,7 @@ def _gains(graph: Graph) -> Iterator[tuple[Node, float, int]]:
             yield node, node.time_gain, node.time_steps
     for uses in graph.loops.values():
         steps = [gain for early, late in pairwise(uses) if (gain := ratio(early.grad_norm, late.grad_norm))]
-        if len(steps) >= 3:
+        if len(steps) >= FEWEST_IN_A_TREND:
             # The median step, since a loss at every step, or padding at the end, makes single steps jump.
             growth = min(math.log(median(steps)) * len(steps), sum(map(math.log, steps)), 700.0)
             yield uses[0], math.exp(growth) / math.sqrt(len(steps)), len(steps) + 1

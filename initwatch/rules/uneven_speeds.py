@@ -8,6 +8,7 @@ from initwatch.findings import Advice, Finding, Severity
 from initwatch.rules.phrases import layer, layers_of, number
 from initwatch.rules.plateau import is_stuck
 from initwatch.rules.situation import Situation
+from initwatch.rules.thresholds import FEWEST_IN_A_TREND
 
 EVEN_OUT = Advice(
     "even-out-updates",
@@ -25,7 +26,7 @@ def check(situation: Situation) -> Finding | None:
     speeds = {name: speed for name, stats in record.layers.items() if (speed := stats.update_ratio) is not None}
     trunk = {name: speeds[name] for name in names if name in speeds}
     fastest = max(speeds, key=speeds.__getitem__, default="")
-    if len(trunk) < 3 or situation.is_solved or not speeds[fastest] > limits.small_update:
+    if len(trunk) < FEWEST_IN_A_TREND or situation.is_solved or not speeds[fastest] > limits.small_update:
         return None
     slow = tuple(name for name, speed in trunk.items() if speed * limits.uneven_speeds < speeds[fastest])
     if 2 * len(slow) <= len(trunk):

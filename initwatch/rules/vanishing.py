@@ -9,6 +9,7 @@ from initwatch.rules.dead_units import dead_nodes
 from initwatch.rules.gains import Chain
 from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, number, typical_stage
 from initwatch.rules.situation import Situation, first_trunk_layer
+from initwatch.rules.thresholds import FEWEST_IN_A_TREND
 from initwatch.zeros import stuck_weights
 
 
@@ -34,9 +35,10 @@ def fades(chain: Chain, situation: Situation) -> bool:
 
 
 def in_mid_run(situation: Situation) -> Finding | None:
-    ratios, limit = [pulse.first_ratio for pulse in situation.recent[-3:]], situation.limits.faded
+    ratios, limit = [pulse.first_ratio for pulse in situation.recent[-FEWEST_IN_A_TREND:]], situation.limits.faded
     was_open = not situation.is_fresh or any((pulse.first_ratio or 0) > limit for pulse in situation.opening)
-    if len(ratios) < 3 or not was_open or not all(r is not None and r < limit for r in ratios) or situation.is_solved:
+    has_faded = len(ratios) == FEWEST_IN_A_TREND and all(r is not None and r < limit for r in ratios)
+    if not (was_open and has_faded) or situation.is_solved:
         return None
     name, cause = first_trunk_layer(situation.first_graph, situation.record.layers) or "", situation.blame_for_damage()
     share = ratios[-1] or 0.0
