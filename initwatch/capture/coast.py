@@ -45,7 +45,7 @@ class Coast:
         # Reduction spreads a NaN to every rank's weights, so only the loss's own gradient shows which rank made it.
         is_followed = self._is_distributed and not torch_private.inside_transform()
         for tensor in differentiable(output) if is_followed else ():
-            on_gradient(tensor, self._take_gradient)
+            on_gradient(tensor, Coast._take_gradient, self)
         return output
 
     def calls(self, last_gradient_sum: Tensor | None) -> list[Call]:

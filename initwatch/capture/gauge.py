@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +14,8 @@ from initwatch.capture.tensors import in_memory_order
 
 Number = float | Callable[[], float | None]
 """A figure, or, while it is still on an accelerator, the function that fetches it."""
+Moments = tuple[int, Number, Number]
+"""Size, sum, and the sum of squared distances from the mean. The garbage collector skips a plain tuple of numbers."""
 
 CPU_CHUNK = 1 << 17
 """Elements a pass: they stay in cache between the sum and the dot product, and rounding cannot build up."""
@@ -24,13 +25,6 @@ SMALLEST_SQUARE, LARGEST_TOTAL = 1e-30, 1e37
 """float32 squares lose digits near 1e-38, and their sum overflows at 3e38."""
 LEAST_SPREAD = 0.01
 """Of the mean square. Below it, subtracting the squared mean cancels too many digits."""
-
-
-class Moments(NamedTuple):
-    size: int
-    total: Number
-    deviations: Number
-    """The sum of squared distances from the mean."""
 
 
 def read(number: Number | None) -> float | None:
@@ -59,7 +53,7 @@ class Gauge:
         self._left_range = False
         self._waiting: list[Tensor] = []
         self._fetched: list[float] = []
-        self._last_moments: tuple[Callable[[], Tensor | None], int, Moments] = (_nothing, 0, Moments(0, 0.0, 0.0))
+        self._last_moments: tuple[Callable[[], Tensor | None], int, Moments] = (_nothing, 0, (0, 0.0, 0.0))
         self._last_squares: tuple[Callable[[], Tensor | None], int, Number] = (_nothing, 0, 0.0)
 
     def next_step(self) -> None:
@@ -106,13 +100,13 @@ class Gauge:
         values = _real(tensor.detach())
         if values.is_cpu or not self.careful:
             column_squares = self._squares(values.sum(0, dtype=torch.promote_types(values.dtype, torch.float32)))
-            samples = len(values)
+            samples, size = len(values), moments[0]
 
             def subtract() -> float | None:
-                total, deviations, columns = read(moments.total), read(moments.deviations), read(column_squares)
+                total, deviations, columns = read(moments[1]), read(moments[2]), read(column_squares)
                 if total is None or deviations is None or columns is None:
                     return None
-                return self._in_range(deviations + total * total / moments.size, moments.size, columns / samples)
+                return self._in_range(deviations + total * total / size, size, columns / samples)
 
             if not values.is_cpu:
                 return subtract
@@ -131,17 +125,17 @@ class Gauge:
                 total += part.sum().item()
             deviations = self._in_range(squares, size, total * total / size)
             if deviations is not None:
-                return Moments(size, total, deviations)
+                return size, total, deviations
         elif not self.careful and flat.element_size() <= 4:
             fetch_total = self.number(flat.sum(dtype=torch.float32))
             norm = self.number(torch.linalg.vector_norm(flat, dtype=torch.float32))
-            return Moments(size, fetch_total, self._from_norm(norm, size, fetch_total))
+            return size, fetch_total, self._from_norm(norm, size, fetch_total)
         parts = flat.split(_chunk(flat))
         exact_total = _total(part.sum(dtype=torch.float64) for part in parts)
         mean = exact_total / size
         exact = self.number(_total((part.double() - mean).square_().sum() for part in parts))
         fetch_total = self.number(exact_total)
-        return Moments(size, fetch_total, self._noting_range(exact, size, fetch_total))
+        return size, fetch_total, self._noting_range(exact, size, fetch_total)
 
     def _squares(self, tensor: Tensor) -> Number:
         flat = _flat(tensor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,15 @@ from initwatch.dataflow import RECTIFIERS, SQUASHERS
 HISTOGRAM_SAMPLE = 1 << 12
 
 
+class Receiver(Protocol):
+    gradients: tuple[Number, ...]
+    """A sum of squares for each gradient that has come back."""
+
+
+Listen = Callable[[Receiver, Tensor], None]
+"""Adds a gradient to the receiver's."""
+
+
 class Reading:
     """One call of one layer. It holds numbers, never the activation."""
 
@@ -27,7 +36,7 @@ class Reading:
     def __init__(self, part: Part) -> None:
         self.part = part
         self.moments: Moments | None = None
-        self.gradients: list[Number] = []
+        self.gradients: tuple[Number, ...] = ()
         self.signal: Number | None = None
         self.signal_freedom = 0
         self.peaks: Tensor | None = None
@@ -40,19 +49,18 @@ def take_reading(
     part: Part,
     output: Any,
     sources: Sequence[Any],
-    listen: Callable[[list[Number]], Callable[[Tensor], None]],
+    listen: Listen,
     *,
     detailed: bool,
     sampled: bool = False,
     gradient_only: bool = False,
 ) -> Reading:
-    """`listen` makes the callback that adds a gradient's sum of squares to the list that it is given."""
     reading = Reading(part)
     tensor = main_tensor(output)
     if tensor is None:
         return reading
     if tensor.requires_grad:
-        on_gradient(tensor, listen(reading.gradients), sources)
+        on_gradient(tensor, listen, reading, sources)
     if gradient_only:
         return reading
     reading.moments = moments = gauge.moments(tensor)
@@ -61,7 +69,7 @@ def take_reading(
     if detailed:
         if tensor.dim() and (samples := len(tensor)) > 1:
             reading.signal = gauge.spread_across_samples(tensor, moments)
-            reading.signal_freedom = moments.size // samples * (samples - 1)
+            reading.signal_freedom = moments[0] // samples * (samples - 1)
         activation = part.activation or part.feeds
         if activation in RECTIFIERS:
             reading.peaks = units.unit_peaks(tensor, part.channels_first)
@@ -108,7 +116,7 @@ class Pool:
 
     def _can_be_last(self, reading: Reading) -> bool:
         """It has a gradient, and is not a loss function kept as a module."""
-        if reading.moments is None or (reading.moments.size == 1 and not reading.part.slots):
+        if reading.moments is None or (reading.moments[0] == 1 and not reading.part.slots):
             return False
         return any(call.gradients for call in self.readings[reading.part])
 

@@ -15,7 +15,6 @@ from initwatch.capture.operations import Operation
 from initwatch.capture.tensors import is_readable
 from initwatch.dataflow import RECTIFIERS, SQUASHERS, Kind, Node
 
-Listen = Callable[[list[Number]], Callable[[Tensor], None]]
 """Makes the callback that adds a gradient's sum of squares to the given list."""
 
 
@@ -35,7 +34,7 @@ class Draft:
     samples: int = 0
     moments: Moments | None = None
     signal: Number | None = None
-    gradients: list[Number] = field(default_factory=list)
+    gradients: tuple[Number, ...] = ()
     dead: Number | None = None
     saturated: Number | None = None
     peak: Number | None = None

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from initwatch.capture import links, torch_private
 from initwatch.capture.calls import Call, differentiable
 from initwatch.capture.coast import Coast
-from initwatch.capture.gauge import Gauge, Number
+from initwatch.capture.gauge import Gauge
 from initwatch.capture.logits import LogitSample
-from initwatch.capture.meter import Reading, take_reading
+from initwatch.capture.meter import Listen, Reading, Receiver, take_reading
 from initwatch.capture.output_gradients import OutputGradients
 from initwatch.capture.shadow import accelerators
 from initwatch.capture.survey import Part, Survey
@@ -65,6 +65,8 @@ class Passes:
         self._devices: list[torch.device] | None = None
         self._order = count()
         self._call: Call | None = None
+        self._listen: Listen = partial(self._gradient, None)
+        """For the layers of the call under way."""
         self._calls_made = 0
         self._frozen: deque[Call] = deque(maxlen=FROZEN_CALLS_KEPT)
         self._checkpointed = False
@@ -110,7 +112,7 @@ class Passes:
                 self._observer.fail(error)
         if call is None:
             return forward(*args, **kwargs)
-        self._call = call
+        self._call, self._listen = call, partial(self._gradient, call)
         try:
             with self.tracer if self.tracing and self.tracer else nullcontext():
                 measured = part is not None and self.measuring
@@ -118,7 +120,7 @@ class Passes:
                     self._measured(call, part, forward, args, kwargs) if part and measured else forward(*args, **kwargs)
                 )
         finally:
-            self._call = None
+            self._call, self._listen = None, partial(self._gradient, None)
         try:
             self._close(call, part, output, checkpointed)
         except Exception as error:
@@ -154,7 +156,7 @@ class Passes:
             if self.tracer is None or not (self._waiting or self._frozen):
                 with unobserved():
                     self.tracer = Tracer(self._survey, self._gauge, self._observer.fail)
-            self.tracer.listen = partial(self._listen, call)
+            self.tracer.listen = partial(self._gradient, call)
         return call
 
     def _close(self, call: Call, part: Part | None, output: Any, checkpointed: bool) -> None:
@@ -173,12 +175,12 @@ class Passes:
             OutputGradients(call.output_gradients, partial(self._arrive, call), self._observer.fail).listen(outputs)
             links.mark_outputs(self, call.order, outputs)
         for tensor in outputs:
-            on_gradient(tensor, partial(self._output_gradient, call), call.args)
+            on_gradient(tensor, self._output_gradient, call, call.args)
         if self.detailed and (main := main_tensor(output)) is not None and main.requires_grad and main.dim() > 1:
             with unobserved():
                 call.logits = None if main.is_complex() else LogitSample(main)
             if call.logits is not None:
-                on_gradient(main, call.logits.take_gradient)
+                on_gradient(main, LogitSample.take_gradient, call.logits)
 
     def _measured(self, call: Call, part: Part, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._calls_made = calls_made = self._calls_made + 1
@@ -189,10 +191,9 @@ class Passes:
         if part.is_layer and part.selected:
             try:
                 with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
-                    listen = partial(self._listen, call)
                     call.readings.append(
                         take_reading(
-                            self._gauge, part, output, args, listen, detailed=self.detailed, sampled=self.sampled
+                            self._gauge, part, output, args, self._listen, detailed=self.detailed, sampled=self.sampled
                         )
                     )
             except Exception as error:
@@ -214,7 +215,7 @@ class Passes:
         """A checkpoint runs its part again. If it is reentrant, only this second run gets gradients."""
         output = forward(*args, **kwargs)
         if self.measuring and part.is_layer and part.selected:
-            listen = partial(self._listen, None)
+            listen = partial(self._gradient, None)
             read = partial(take_reading, self._gauge, part, output, args, listen, detailed=False, gradient_only=True)
             self._guarded(lambda: segment.recomputed.append(read()))
         return output
@@ -226,16 +227,13 @@ class Passes:
         except Exception as error:
             self._observer.fail(error)
 
-    def _listen(self, call: Call | None, squares: list[Number]) -> Callable[[Tensor], None]:
-        return partial(self._gradient, call, squares)
-
-    def _gradient(self, call: Call | None, squares: list[Number], gradient: Tensor) -> None:
+    def _gradient(self, call: Call | None, receiver: Receiver, gradient: Tensor) -> None:
         try:
             segment = self._segment
             has_arrived = call is not None and segment is not None and call.segment is segment.calls
             if (has_arrived or self._arrive(call)) and is_readable(gradient):
                 with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
-                    squares.append(self._gauge.squares(gradient))
+                    receiver.gradients += (self._gauge.squares(gradient),)
         except Exception as error:
             self._observer.fail(error)
 

@@ -176,7 +176,7 @@ def _size(calls: Sequence[Call]) -> int:
 def release(segments: list[Segment]) -> None:
     """A call can outlive its step, in a graph that is used again. It must not bring old gradients along."""
     for reading in readings_of(segments):
-        reading.gradients.clear()
+        reading.gradients = ()
     for segment in segments:
         for call in segment.calls:
             call.gradient_sums.clear()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from initwatch.capture import torch_private
 
 RUN_LENGTH = 16
+
+Subject = TypeVar("Subject")
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -89,45 +91,46 @@ def sample(tensor: Tensor, size: int) -> Tensor:
     return in_memory_order(values).unfold(0, RUN_LENGTH, stride)
 
 
-def on_gradient(tensor: Tensor, callback: Callable[[Tensor], None], sources: Sequence[Any] = ()) -> None:
-    """Call back with the gradient of `tensor` as it is now, whatever is done to it in place later.
+def on_gradient(
+    tensor: Tensor, callback: Callable[[Subject, Tensor], None], subject: Subject, sources: Sequence[Any] = ()
+) -> None:
+    """Call back with `subject` and the gradient of `tensor` as it is now, whatever is done to it in place later.
 
     `sources` are the arguments that it was computed from.
     """
     base = torch_private.base(tensor)
     if base is None or base.grad_fn is None or base.numel() != tensor.numel():
-        _on_node(tensor, callback)
+        _on_node(tensor, callback, subject)
     elif not any(s is base or (isinstance(s, Tensor) and torch_private.base(s) is base) for s in sources):
         # A change in place drops a view's own node from the graph. Nothing else uses this base, so it can stand in.
-        _on_node(base, callback)
+        _on_node(base, callback, subject)
     else:
         # Others may use the base too, so it is only the second choice.
-        answered = [-1]
-
-        def once(gradient: Tensor) -> None:
+        def once(answered: list[int], gradient: Tensor) -> None:
             if answered[0] != torch_private.backward_id():
                 answered[0] = torch_private.backward_id()
-                callback(gradient)
+                callback(subject, gradient)
 
-        _on_node(tensor, once)
-        _on_node(base, once)
+        latest_pass = [-1]
+        _on_node(tensor, once, latest_pass)
+        _on_node(base, once, latest_pass)
 
 
-def _on_node(tensor: Tensor, callback: Callable[[Tensor], None]) -> None:
+def _on_node(tensor: Tensor, callback: Callable[[Subject, Tensor], None], subject: Subject) -> None:
     node = tensor.grad_fn
     if node is not None:
-        node.register_prehook(_Hook(callback, tensor.output_nr))
+        node.register_prehook(_Hook(callback, subject, tensor.output_nr))
 
 
 class _Hook:
-    """One object where a closure would be four: thousands of layers' hooks set off Python's garbage collector."""
+    """One object where a closure would be five: thousands of layers' hooks set off Python's garbage collector."""
 
-    __slots__ = ("callback", "position")
+    __slots__ = ("callback", "position", "subject")
 
-    def __init__(self, callback: Callable[[Tensor], None], position: int) -> None:
-        self.callback, self.position = callback, position
+    def __init__(self, callback: Callable[[Any, Tensor], None], subject: Any, position: int) -> None:
+        self.callback, self.subject, self.position = callback, subject, position
 
     def __call__(self, gradients: Sequence[Tensor | None]) -> None:
         gradient = gradients[self.position]
         if gradient is not None:
-            self.callback(gradient)
+            self.callback(self.subject, gradient)

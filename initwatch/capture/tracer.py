@@ -16,7 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from initwatch.capture import fused, operations, torch_private, weights
 from initwatch.capture.gauge import Gauge
 from initwatch.capture.logits import LogitSample
-from initwatch.capture.nodes import Draft, Listen
+from initwatch.capture.meter import Listen
+from initwatch.capture.nodes import Draft
 from initwatch.capture.operations import Operation, Use
 from initwatch.capture.survey import Part, Survey
 from initwatch.capture.tensors import is_readable, is_sharded, local_values, on_gradient, tensors_in
@@ -125,7 +126,7 @@ class Tracer(TorchFunctionMode):
                 self._remember(output, draft)
             if op.name in ("cross_entropy", "log_softmax") and operands[0].requires_grad and operands[0].dim() > 1:
                 self.logits = LogitSample(operands[0])
-                on_gradient(operands[0], self.logits.take_gradient, operands)
+                on_gradient(operands[0], LogitSample.take_gradient, self.logits, operands)
 
     def _is_lookup(self, op: Operation) -> bool:
         """`table[ids]`: an embedding written by hand."""
@@ -173,7 +174,7 @@ class Tracer(TorchFunctionMode):
         if node is not None:
             draft.hooked = True
             node.metadata[self._token] = draft
-            on_gradient(output, self.listen(draft.gradients), operands)
+            on_gradient(output, self.listen, draft, operands)
 
     def _remember(self, tensor: Tensor, draft: Draft) -> None:
         if not tensor.is_inference():
