@@ -70,7 +70,7 @@ def layers(options: Options) -> Iterator[Result]:
     """extra time per recorded step as the number of layers grows"""
     per_layer = {}
     for count in (200, 600, 2000):
-        extra = steady_extras(tower(count), {"watched": monitors.watched_every_step}, 6, options.device)["watched"]
+        extra = steady_extras(tower(count), {"watched": monitors.watched_every_step}, 24, options.device)["watched"]
         per_layer[count] = extra.seconds / count
         yield Result(f"{count} layers", f"{1e6 * per_layer[count]:.1f} µs a layer; {extra}")
     yield at_most("a layer among 2,000 / a layer among 200", per_layer[2000] / per_layer[200], LINEAR_SLACK, "{:.2f}")

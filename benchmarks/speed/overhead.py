@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
+from itertools import groupby
 
 from benchmarks.speed import monitors
 from benchmarks.speed.lockstep import Timing, lockstep
@@ -93,17 +94,20 @@ def default(options: Options) -> Iterator[Result]:
 def compiled(options: Options) -> Iterator[Result]:
     """extra time under torch.compile at default settings"""
     steps = LONG_RUN if options.full else 1000
+    alike = (list(own) for _, own in groupby(range(SETTLING_STEPS, steps), is_recorded))
+    later = [own[start : start + ROUND_STEPS] for own in alike for start in range(0, len(own), ROUND_STEPS)]
+    rounds = [SETTLING_STEPS, *map(len, later)]
     for model in options.models("mlp", "llama"):
         # Fills the compiler's cache on disk, which would otherwise favour whichever twin comes second.
         race(WORKLOADS[model], {}, [1], options.device, compiled=True)
-        timings = race(WORKLOADS[model], {"watched": monitors.watched}, [1] * steps, options.device, compiled=True)
+        timings = race(WORKLOADS[model], {"watched": monitors.watched}, rounds, options.device, compiled=True)
         watched, plain = timings["watched"].laps, timings["unwatched"].laps
         total, extra = sum(plain), sum(watched) - sum(plain)
-        once = sum(watched[: SETTLING_STEPS + 1]) - sum(plain[: SETTLING_STEPS + 1]) + watched[-1]
+        once = sum(watched[:2]) - sum(plain[:2]) + watched[-1]
         yield Result(f"{model}: attaching, first {SETTLING_STEPS} steps and closing", f"{once:+.2f} s")
         for kind, recorded in (("unrecorded", False), ("recorded", True)):
-            laps = [1 + step for step in range(SETTLING_STEPS, steps) if is_recorded(step) == recorded]
-            each = Extra.between([watched[lap] for lap in laps], [plain[lap] for lap in laps])
+            laps = {lap: len(own) for lap, own in enumerate(later, 2) if is_recorded(own[0]) == recorded}
+            each = Extra.between(*([times[lap] / count for lap, count in laps.items()] for times in (watched, plain)))
             yield Result(f"{model}: {kind} step", str(each))
             remaining = sum(is_recorded(step) == recorded for step in range(steps, LONG_RUN))
             total, extra = total + remaining * each.baseline, extra + remaining * each.seconds
