@@ -42,7 +42,7 @@ def test_demo_fails_is_repaired_and_learns(run_example, capsys, caplog):
     assert demo["default_accuracy"] < CHANCE and demo["repaired_accuracy"] > LEARNT
     assert "Vanishing gradients" in caplog.text and "Use He initialisation" in caplog.text
     assert "the start is sound" in caplog.messages[-1]
-    assert "kaiming_normal_" in demo["repair"].code
+    assert "kaiming_normal_" in demo["repair"].code and demo["repair"].code.count("for ") == 1
     executable, *arguments = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert Path(executable) == Path(sys.executable).with_name("tensorboard")
     assert arguments == ["--logdir", str(Path("runs/demo").resolve())]

@@ -22,10 +22,17 @@ def code_for(edits: Sequence[Edit]) -> str:
         groups.setdefault((getter, tuple(_statements(edit))), []).append(edit)
     lone = [group[0] for group in groups.values() if len(group) == 1 and _is_plain_draw(group[0])]
     lone = lone if len(lone) >= FEWEST_FOR_A_LOOP else []
-    lines = list(_table_of_stds(lone))
+    blocks = [list(_table_of_stds(lone))]
+    loops: dict[tuple[int, ...], list[str]] = {}
     for (getter, statements), group in groups.items():
         if len(group) > 1 or group[0] not in lone:
-            lines += _group(getter, statements, [edit.name for edit in group])
+            runs, rest = _numbered_runs([edit.name for edit in group])
+            for numbers, templates in runs.items():
+                if numbers not in loops:
+                    blocks.append(loops.setdefault(numbers, [f"for i in {_range_literal(numbers)}:"]))
+                loops[numbers] += _indented(_for_each(getter, statements, templates))
+            blocks.append(list(_for_each(getter, statements, list(map(_literal, rest)))))
+    lines = [line for block in blocks for line in block]
     if any(edit.centred or edit.needs_float_copy or edit.weight.padding_row is not None for edit in edits):
         return "\n".join(["import torch", "from torch import nn", "", "with torch.no_grad():", *_indented(lines)])
     return "\n".join(["from torch import nn", "", *lines])
@@ -48,14 +55,6 @@ def _statements(edit: Edit) -> Iterator[str]:
         yield f"{TENSOR}.sub_({TENSOR}.mean({list(edit.input_axes)}, keepdim=True))"
     if edit.weight.padding_row is not None and edit.std:
         yield f"{TENSOR}[{edit.weight.padding_row}] = 0"
-
-
-def _group(getter: str, statements: Sequence[str], names: list[str]) -> Iterator[str]:
-    runs, rest = _numbered_runs(names)
-    for numbers, templates in runs.items():
-        yield f"for i in {_range_literal(numbers)}:"
-        yield from _indented(_for_each(getter, statements, templates))
-    yield from _for_each(getter, statements, list(map(_literal, rest)))
 
 
 def _for_each(getter: str, statements: Sequence[str], names: list[str]) -> Iterator[str]:
