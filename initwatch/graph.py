@@ -196,7 +196,8 @@ class Graph:
         for total, (skip, branch) in self.residual_sums.items():
             inside = list(self._above(branch, stop=skip.index))
             after = self.consumers[total]
-            is_post_norm = bool(after) and all(node.kind == "norm" for node in after) and skip.kind != "sum"
+            # A norm after a chain of sums is a pre-norm model's final one.
+            is_post_norm = {node.kind for node in after} == {"norm"} and skip.index not in self.residual_sums
             normalised = is_post_norm or any(node.kind == "norm" for node in (skip, *inside))
             deepest = self.depth[branch.index]
             found |= {n.index: normalised for n in inside if n.kind == "dense" and self.depth[n.index] == deepest}

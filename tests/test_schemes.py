@@ -150,3 +150,15 @@ def test_a_tied_embedding_allows_for_scaled_logits_but_not_for_a_soft_cap(after,
     model[2].weight = model[0].weight
     initwatch.initialize(model, torch.randint(200, (4, 9)))
     assert model[0].weight.std().item() == pytest.approx(std, rel=0.03)
+
+
+def test_the_first_post_norm_block_is_drawn_like_the_others_after_a_sum_with_positions():
+    positions = torch.randn(8, 32)
+    blocks = [nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True) for _ in range(3)]
+    model = nn.Sequential(nn.Linear(8, 32), Apply(lambda x: x + positions), *blocks, nn.Linear(32, 5))
+    for parameter in model.parameters():
+        if parameter.dim() > 1:
+            nn.init.normal_(parameter)
+    assert initwatch.fix(model, torch.randn(16, 8, 8)).after.ok
+    first, *others = (block.self_attn.out_proj.weight.std().item() for block in blocks)
+    assert others == pytest.approx([first, first], rel=0.1)
