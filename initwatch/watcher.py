@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from initwatch.announce import announce, say
 from initwatch.capture import ranks
 from initwatch.capture.optimizers import as_optimizers
-from initwatch.capture.placement import Unmeasurable
 from initwatch.capture.recorder import Recorder
+from initwatch.capture.refusals import Unmeasurable
 from initwatch.capture.schedule import Schedule
 from initwatch.capture.survey import Patterns, Survey
 from initwatch.display.text import printable

@@ -130,3 +130,20 @@ def test_check_and_fix_with_cudnn_and_fused_attention():
     assert torch.cuda.get_rng_state().equal(state)
     repair.undo()
     assert bits(model) == bits(twin)
+
+
+@pytest.mark.parametrize("warm_up_steps", [3, 4], ids=["between records", "in a recorded step"])
+def test_it_steps_away_from_a_graph_captured_by_hand(warm_up_steps):
+    model, data, graph = mlp(3, draw=he).cuda(), on_gpu(), torch.cuda.CUDAGraph()
+    optimizer = sgd(model)
+    with initwatch.watch(model, optimizer) as watcher:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            train(model, optimizer, warm_up_steps, lambda _: data)
+        optimizer.zero_grad()
+        with torch.cuda.graph(graph):
+            loss_of(model, data).backward()
+            optimizer.step()
+        before = bits(model)
+        graph.replay()
+    assert bits(model) != before
+    assert "CUDA graph" in watcher.report().notes[0]

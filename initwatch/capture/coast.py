@@ -14,6 +14,7 @@ from torch import Tensor
 
 from initwatch.capture import torch_private
 from initwatch.capture.calls import Call, differentiable
+from initwatch.capture.refusals import graph_capture
 from initwatch.capture.shadow import RandomState
 from initwatch.capture.tensors import is_readable, on_gradient, total
 
@@ -21,13 +22,14 @@ from initwatch.capture.tensors import is_readable, on_gradient, total
 class Coast:
     """Assumes that the coming steps are like the one that made `calls`. If not, only a NaN's origin suffers."""
 
-    def __init__(self, calls: Sequence[Call], *, is_distributed: bool) -> None:
+    def __init__(self, calls: Sequence[Call], fail: Callable[[Exception], None], *, is_distributed: bool) -> None:
         self.kept: deque[tuple[Callable[..., Any], Any, Any, RandomState | None]] = deque(maxlen=len(calls))
         """The latest calls only, so evaluations between steps drop out by themselves."""
         self._devices, self._autocast = calls[-1].devices, calls[-1].autocast
         self._is_random = any(call.is_random for call in calls)
         self._is_inside, self._is_distributed = False, is_distributed
         self._gradient_sums: list[Tensor] = []
+        self._fail = fail
 
     def clear(self) -> None:
         self.kept.clear()
@@ -35,6 +37,9 @@ class Coast:
 
     def call(self, again: Callable[..., Any], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._is_inside or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if self._devices and (refusal := graph_capture(self._devices)):
+            self._fail(refusal)
             return forward(*args, **kwargs)
         self.kept.append((again, args, kwargs, RandomState(self._devices) if self._is_random else None))
         self._is_inside = True

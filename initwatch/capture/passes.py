@@ -21,6 +21,7 @@ from initwatch.capture.gauge import Gauge
 from initwatch.capture.logits import LogitSample
 from initwatch.capture.meter import Listen, Reading, Receiver, take_reading
 from initwatch.capture.output_gradients import OutputGradients
+from initwatch.capture.refusals import graph_capture
 from initwatch.capture.shadow import accelerators
 from initwatch.capture.survey import Part, Survey
 from initwatch.capture.tensors import is_readable, main_tensor, on_gradient, total
@@ -139,6 +140,10 @@ class Passes:
     def _open(self, part: Part | None, again: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
         if torch.jit.is_tracing() or torch_private.inside_transform():
             return None
+        if self._devices is None:
+            self._devices = accelerators(self._survey.model)
+        if refusal := graph_capture(self._devices):
+            raise refusal
         self._segment = None  # one is left over if a backward pass raised
         callback, self.before_next_call = self.before_next_call, None
         if callback is not None:
@@ -146,8 +151,6 @@ class Passes:
         self._observer.call_starts(part)
         if not self.listening:
             return None
-        if self._devices is None:
-            self._devices = accelerators(self._survey.model)
         call = Call(again, args, kwargs, self._devices, next(self._order))
         if self.keeps_gradients:
             call.sources = links.sources_of(self, (args, kwargs))

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from initwatch.capture import torch_private
 from initwatch.capture.calls import Call
 from initwatch.capture.passes import Passes
+from initwatch.capture.refusals import Unmeasurable
 from initwatch.capture.shadow import nodes_above
 from initwatch.capture.survey import Part, Survey, unwrap
 from initwatch.capture.taps import TapSet, compiled_in_place
@@ -22,13 +23,6 @@ from initwatch.capture.tensors import is_sharded
 
 FSDP1 = "FullyShardedDataParallel"
 """By name, as importing it takes a second."""
-
-
-class Unmeasurable(Exception):
-    """A set-up in which any figure would be wrong."""
-
-    def __init__(self, set_up: str, instead: str = "DistributedDataParallel and fully_shard can") -> None:
-        super().__init__(f"{set_up} cannot be measured; {instead}")
 
 
 class Placement:

@@ -117,7 +117,7 @@ class Recorder:
         if step.segments:
             # A scaler's skips and rival optimizers' passes can only be told by following each backward pass.
             may_coast = len(self._optimizers) == 1 and not self._scaling.is_possible(step)
-            self._coast = step.coast() if may_coast else None
+            self._coast = step.coast(self.fail) if may_coast else None
         if step.summary is None and step.recorded and step.segments:
             step.summary = step.summarise()
         if step.summary is not None or step.origin is not None:

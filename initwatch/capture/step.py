@@ -67,11 +67,11 @@ class Step:
         if batch is not None:
             self.batches = [*self.batches, batch][-max(len(self.segments) + 1, self.batches_kept) :]
 
-    def coast(self) -> Coast | None:
+    def coast(self, fail: Callable[[Exception], None]) -> Coast | None:
         """For the steps after this one, unless keeping all their inputs would take too much memory."""
         calls = self.calls()
         fits = not self._has_dropped and (len(calls) == 1 or _size(calls) < KEPT_INPUT_BYTES)
-        return Coast(calls, is_distributed=ranks.is_distributed()) if calls and fits else None
+        return Coast(calls, fail, is_distributed=ranks.is_distributed()) if calls and fits else None
 
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)

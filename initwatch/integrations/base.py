@@ -11,7 +11,7 @@ from torch import nn
 
 from initwatch.announce import say
 from initwatch.capture import ranks
-from initwatch.capture.placement import Unmeasurable
+from initwatch.capture.refusals import Unmeasurable
 from initwatch.capture.schedule import Schedule
 from initwatch.display.text import printable
 from initwatch.findings import Finding, Severity

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from initwatch.capture import torch_private
-from initwatch.capture.placement import Unmeasurable
+from initwatch.capture.refusals import Unmeasurable
 from initwatch.capture.shadow import do_nothing
 from initwatch.integrations.base import WatchesTrainer
 from initwatch.integrations.spawn import Parcel, without_undo

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback
 
 from initwatch.capture import ranks, torch_private
 from initwatch.capture.calls import copied
-from initwatch.capture.placement import Unmeasurable
+from initwatch.capture.refusals import Unmeasurable
 from initwatch.findings import Finding
 from initwatch.integrations.base import WatchesTrainer
 
