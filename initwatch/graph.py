@@ -36,6 +36,11 @@ class Stage:
         return any(node.kind == "norm" for node in self.nodes)
 
     @property
+    def is_stacked(self) -> bool:
+        """A fused recurrent module of several layers."""
+        return any(name.endswith("weight_hh_l1") for node in self.weighted for name in node.weights)
+
+    @property
     def is_plain(self) -> bool:
         return len(self.weighted) == 1 and not any(len(set(node.inputs)) > 1 for node in self.nodes)
 
@@ -167,7 +172,7 @@ class Graph:
                         return Follower(None, factor, normalised, below)
                     if below.kind in WEIGHTED_KINDS:
                         first = first or Follower(None, factor, normalised)
-                    elif below.kind in PASS_THROUGH and below.index not in seen and not (first and step > 2):
+                    elif self._passes_through(below) and below.index not in seen and not (first and step > 2):
                         seen.add(below.index)
                         scaled = factor * abs(below.constant or 1.0) if below.kind == "scale" else factor
                         # A norm after a residual sum acts on the whole stream, not on this layer.
@@ -246,6 +251,11 @@ class Graph:
             if other.index not in closed and not below.isdisjoint(other.inputs):
                 below.add(other.index)
         return below
+
+    def _passes_through(self, node: Node) -> bool:
+        """Also a product with something that was given, such as a mask or a graph's adjacency."""
+        is_masked = node.kind == "product" and sum(self.depth[index] > 0 for index in node.inputs) == 1
+        return is_masked or node.kind in PASS_THROUGH
 
     def _is_attention(self, node: Node) -> bool:
         if node.kind != "product" or node.operation in ("mul", "div"):

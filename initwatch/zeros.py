@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from initwatch.dataflow import RECTIFIERS, Node, Weight
-from initwatch.graph import Graph
+from initwatch.graph import Graph, Stage
 
 FACTOR_ROLES = frozenset({"matrix", "gain", "scale"})
 """A zero in one of these blocks the signal and its gradient alike."""
@@ -21,6 +21,16 @@ def stuck_weights(graph: Graph) -> list[Weight]:
         for weight in graph.weights.values()
         if weight.name in closed and _is_stuck(graph, weight) and weight.layer in graph.selected
     ]
+
+
+def gates_in_series(graph: Graph) -> list[Weight]:
+    """Zero weights with no way around them, one for each stage, on the trunk that has the most."""
+
+    def gates(trunk: list[Stage]) -> list[Weight]:
+        plain = ([graph.weights[name] for node in s.nodes for name in node.weights] for s in trunk if s.is_plain)
+        return [gate for own in plain if (gate := next((w for w in own if w.is_zero and _is_factor(w)), None))]
+
+    return [gate for gate in max(map(gates, graph.trunks), key=len, default=[]) if gate.layer in graph.selected]
 
 
 def _is_factor(weight: Weight) -> bool:

@@ -185,3 +185,87 @@ def test_a_nan_that_depends_on_dropout_is_reproduced():
 def test_inputs_that_come_in_an_object_of_the_users_own(first, x):
     model = nn.Sequential(Apply(lambda box: box.x), first, *mlp(20))
     assert initwatch.check(model, (SimpleNamespace(x=x),)).findings[0].rule == "vanishing"
+
+
+class RunningMean(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(16))
+
+    def forward(self, x):
+        self.mean.lerp_(x.detach().mean(0), 0.1)
+        return x
+
+
+@pytest.mark.parametrize("keeps_statistics", [lambda: nn.BatchNorm1d(16), RunningMean])
+def test_statistics_that_a_bad_first_batch_spoils_are_not_garbage(keeps_statistics):
+    model, x = nn.Sequential(nn.Linear(16, 16), keeps_statistics(), nn.Linear(16, 5)), batch()[0].clone()
+    x[0, 0] = math.nan
+    [finding] = initwatch.check(model, x).findings
+    assert finding.cause == "data" and "garbage" not in rules_of(finding)
+    next(model.buffers()).fill_(math.nan)
+    assert any("garbage" in rules_of(finding) for finding in initwatch.check(model, batch()[0]).findings)
+
+
+@pytest.mark.parametrize(("std", "factor", "cause"), [(1.0, 1, "init"), (0.25, 1000, "code")])
+def test_an_exponential_that_overflows_is_put_down_to_what_made_its_operand_large(std, factor, cause):
+    model = nn.Sequential(*mlp(4, width=32, draw=lambda w: nn.init.normal_(w, std=std)))
+    model.append(Apply(lambda logits: (factor * logits).exp()))
+    [finding] = initwatch.check(model, batch()[0]).findings
+    assert finding.cause == cause and "non-finite" in rules_of(finding) and finding.advice
+
+
+@pytest.mark.parametrize("is_given", [False, True], ids=["buffer", "input"])
+def test_an_adjacency_between_a_layer_and_its_activation_is_looked_through(is_given):
+    class GraphNetwork(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("adjacency", 0.9 * torch.eye(8) + 0.1 / 8)
+            self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(16))
+
+        def forward(self, x, adjacency=None):
+            for layer in self.layers:
+                x = ((self.adjacency if adjacency is None else adjacency) @ layer(x)).relu()
+            return x
+
+    model = GraphNetwork()
+    [finding] = initwatch.check(model, (torch.randn(16, 8, 32), *[model.adjacency.clone()] * is_given)).findings
+    assert (finding.rule, finding.advice[0].action) == ("vanishing", "he")
+
+
+@pytest.mark.parametrize(("gates", "optimizer", "ok"), [(2, "SGD", True), (3, "SGD", False), (3, "Adam", True)])
+def test_zero_gains_in_a_row_wait_for_each_other(gates, optimizer, ok):
+    blocks = [nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU()) for _ in range(4)]
+    model = nn.Sequential(*blocks, nn.Linear(16, 5))
+    for block in blocks[:gates]:
+        nn.init.zeros_(block[1].weight)
+    repair = initwatch.fix(model, batch()[0], optimizer=getattr(torch.optim, optimizer)(model.parameters()))
+    assert repair.before.ok == ok and repair.after.ok
+    assert repair.changed == (() if ok else ("0.1.weight", "1.1.weight", "2.1.weight"))
+
+
+@pytest.mark.parametrize(("std", "ok"), [(None, True), (0.003, False)])
+def test_the_layers_of_a_stacked_lstm_are_not_one_gate(std, ok):
+    model = nn.LSTM(8, 32, num_layers=4, batch_first=True)
+    for weight in model.parameters() if std else ():
+        nn.init.normal_(weight, std=std)
+    assert initwatch.check(model, torch.randn(16, 8, 8), optimizer=sgd(model)).ok == ok
+
+
+@pytest.mark.parametrize(("tokens", "positions", "ok"), [(0.02, 1, False), (1, 1, True), (1e-4, 0.02, True)])
+def test_a_position_table_that_drowns_the_tokens(tokens, positions, ok):
+    class Embedded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.tokens, self.positions, self.norm = nn.Embedding(50, 32), nn.Embedding(12, 32), nn.LayerNorm(32)
+            self.head = nn.Linear(32, 50)
+
+        def forward(self, ids):
+            return self.head(self.norm(self.tokens(ids) + self.positions(torch.arange(12))))
+
+    model = Embedded()
+    nn.init.normal_(model.tokens.weight, std=tokens)
+    nn.init.normal_(model.positions.weight, std=positions)
+    repair = initwatch.fix(model, torch.randint(50, (16, 12)))
+    assert repair.before.ok == ok and repair.after.ok
+    assert repair.changed == (() if ok else ("positions.weight",))

@@ -15,8 +15,6 @@ from initwatch.capture.operations import Operation
 from initwatch.capture.tensors import is_readable
 from initwatch.dataflow import RECTIFIERS, SQUASHERS, Kind, Node
 
-"""Makes the callback that adds a gradient's sum of squares to the given list."""
-
 
 @dataclass(eq=False)
 class Draft:

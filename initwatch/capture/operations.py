@@ -38,6 +38,8 @@ QUOTIENTS = _names("div truediv itruediv idiv divide true_divide")
 MATMULS = _names("matmul mm bmm grouped_mm")
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 CELLS = _names("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+KEEP_STATISTICS = _names("batch_norm instance_norm")
+IN_PLACE_OPERATORS = _names("__iadd__ __isub__ __imul__ __itruediv__ __setitem__")
 OPERAND_NAMES = ("input", "other", "mat1", "mat2", "exponent")
 GATES = {"lstm": 4, "gru": 3}
 _RUNNING = ("running_mean", "running_var")
@@ -96,8 +98,16 @@ def name_of(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", "")).strip("_")
 
 
-def describe(op: Operation, is_weight: Callable[[Any], bool]) -> None:
-    """Fill in the kind and the uses. `is_weight` tells tensors that are made of the model's own alone."""
+def is_in_place(function: Callable[..., Any]) -> bool:
+    name = str(getattr(function, "__name__", ""))
+    return name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def describe(op: Operation, is_weight: Callable[[Any], bool], is_learnt: Callable[[Any], bool]) -> None:
+    """Fill in the kind and the uses. `is_weight` tells tensors that are made of the model's own alone.
+
+    `is_learnt` tells those with a parameter in them. A fixed matrix, such as an adjacency or a blur, is no layer.
+    """
     name = op.name
     if name in ACTIVATIONS:
         op.kind = "activation"
@@ -128,7 +138,7 @@ def describe(op: Operation, is_weight: Callable[[Any], bool]) -> None:
     elif name in ("cat", "concat", "concatenate") and isinstance(parts := op.argument(0, "tensors"), Sequence):
         op.uses = [Use(part, "shift") for part in parts]
     else:
-        _describe_dense(op, is_weight)
+        _describe_dense(op, is_learnt)
 
 
 def matrix_use(weight: Tensor, blocks: int = 1, role: Role = "matrix") -> Use:

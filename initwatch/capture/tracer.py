@@ -51,6 +51,8 @@ class Tracer(TorchFunctionMode):
         name = operations.name_of(func)
         in_place = args and isinstance(args[0], Tensor) and args[0] in self._values
         before = self._values[args[0]] if in_place else None
+        if name in operations.KEEP_STATISTICS or (args and operations.is_in_place(func) and not in_place):
+            self._measure_before_writing(Operation(name, args, kwargs))
         result = func(*args, **kwargs)
         try:
             outputs = [args[0]] if name == "setitem" else tensors_in(result)
@@ -85,7 +87,8 @@ class Tracer(TorchFunctionMode):
 
     def finish(self, gradient_scale: float) -> Dataflow:
         """Call after the backward pass, while the weights still hold their gradients."""
-        facts = dict(self._weights)
+        used = {name for draft in self._drafts for name in draft.weights}
+        facts = {name: weight for name, weight in self._weights.items() if name in used}
         for name, weight in facts.items():
             if weight.is_zero and (gradient := self._stored[name].tensor.grad) is not None:
                 facts[name] = replace(weight, has_gradient=bool(local_values(gradient).any()))
@@ -101,7 +104,7 @@ class Tracer(TorchFunctionMode):
                     self._remember(output, source)
                 return
             operands = operands[:1]
-        operations.describe(op, lambda value: self._as_weight(value) is not None)
+        operations.describe(op, self._is_weight, self._is_learnt)
         if self._is_lookup(op):
             op.kind, op.uses = "embedding", [Use(op.args[0], "embedding", 1, op.args[0].shape[-1])]
         inputs = self._sources(operands)
@@ -127,6 +130,24 @@ class Tracer(TorchFunctionMode):
             if op.name in ("cross_entropy", "log_softmax") and operands[0].requires_grad and operands[0].dim() > 1:
                 self.logits = LogitSample(operands[0])
                 on_gradient(operands[0], LogitSample.take_gradient, self.logits, operands)
+
+    def _measure_before_writing(self, op: Operation) -> None:
+        """A buffer is judged as the start left it. A bad batch or a large activation is about to spoil it."""
+        try:
+            with torch_private.unobserved():
+                operands = tensors_in((op.args, op.kwargs))
+                if any(tensor in self._derived for tensor in operands) and self._sources(operands):
+                    operations.describe(op, self._is_weight, self._is_learnt)
+                    self._use_weights(op, operands)
+        except Exception as error:
+            self._on_fault(error)
+
+    def _is_weight(self, value: Any) -> bool:
+        return self._as_weight(value) is not None
+
+    def _is_learnt(self, value: Any) -> bool:
+        derived = self._as_weight(value)
+        return derived is not None and any(isinstance(stored.tensor, nn.Parameter) for stored in derived.sources)
 
     def _is_lookup(self, op: Operation) -> bool:
         """`table[ids]`: an embedding written by hand."""

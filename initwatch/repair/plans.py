@@ -14,8 +14,9 @@ from initwatch.graph import Graph
 from initwatch.repair.edits import Edit, filled, normal
 from initwatch.repair.schemes import TABLE_STD, Schemes, Style, tied_std
 from initwatch.rules.garbage import is_garbage
+from initwatch.rules.off_scale import drowned_signal
 from initwatch.rules.thresholds import Thresholds
-from initwatch.zeros import stuck_weights
+from initwatch.zeros import gates_in_series, stuck_weights
 
 REPAIR_STYLE = Style(small_head=False, damp_branches=True, gentle_loops=True)
 """A level head: a small one would make the layers before it wait, which a rescued run has no need to."""
@@ -65,6 +66,8 @@ class Planner:
         self._graph, self._symptoms, self._limits = graph, set(symptoms), limits
         self._schemes = Schemes(graph, REPAIR_STYLE)
         self._stuck = {weight.name for weight in stuck_weights(graph)}
+        if "vanishing" in symptoms and len(gates := gates_in_series(graph)) >= limits.zero_gates:
+            self._stuck.update(gate.name for gate in gates)
 
     def plans(self, *, protect: bool) -> Iterator[Plan]:
         """With `protect`, weights that are frozen, trained or perhaps trained are left as they are."""
@@ -210,6 +213,7 @@ class Planner:
         grows = not symptoms & FADING or bool(symptoms & {"exploding", "off-scale", "saturated-units"})
         small_heads = Schemes(graph, replace(REPAIR_STYLE, small_head=True))
         found = False
+        yield from self._loud_positions()
         for name, edit in self._standard.items():
             weight, excess = edit.weight, _excess(edit)
             if weight.multiplier is None or weight.is_zero:
@@ -225,7 +229,6 @@ class Planner:
             if (too_large and grows) or (excess < FAR_SMALLER and name in self._plain_trunk and not grows):
                 found = True
                 yield small_heads.edit(weight) if too_large and name in graph.head_weights else edit
-        yield from self._loud_positions()
         if not found and symptoms == {"first-loss"}:
             yield from (small_heads.edit(weight) for weight in self._matrices if weight.name in graph.head_weights)
 
@@ -236,7 +239,9 @@ class Planner:
     def _loud_positions(self) -> Iterator[Edit]:
         """Position tables and class tokens, where they would drown the tokens that they are added to."""
         for weight in self._graph.weights.values():
-            if weight.role == "shift" and weight.shape:
+            if drowned := drowned_signal(self._graph, weight, self._limits):
+                yield normal(weight, drowned)
+            elif weight.role == "shift" and weight.shape:
                 std = tied_std(weight.shape[-1])
                 if weight.rms > FAR_LARGER * (std if self._shrinks_tokens else 1.0):
                     yield normal(weight, std)

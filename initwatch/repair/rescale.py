@@ -36,7 +36,7 @@ class _Leveller(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         op, result = Operation(operations.name_of(func), args, kwargs), func(*args, **kwargs)
-        operations.describe(op, lambda value: self._key(value) in self._targets)
+        operations.describe(op, self._is_target, self._is_target)
         if op.kind != "dense":
             return result
         name, weight, target = self._targets.pop(self._key(op.uses[0].tensor))
@@ -46,6 +46,9 @@ class _Leveller(TorchFunctionMode):
         self.factors[name] = target / size
         weight.mul_(target / size)
         return func(*args, **kwargs)
+
+    def _is_target(self, value: Any) -> bool:
+        return self._key(value) in self._targets
 
     def _key(self, value: Any) -> int:
         base = torch_private.base(value) if isinstance(value, Tensor) else None

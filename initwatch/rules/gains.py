@@ -38,7 +38,11 @@ class Chain:
 
     @property
     def without_weakest(self) -> float:
-        return _product(sorted(self.gains)[1:])
+        """Of a stacked recurrent module only half is left out: its layers are not all one gate."""
+        if not self.gains:
+            return 1.0
+        weakest, stage = min(zip(self.gains, self.stages, strict=True), key=lambda pair: pair[0])
+        return _product(sorted(self.gains)[1:]) * (math.sqrt(weakest) if stage.is_stacked else 1.0)
 
     @property
     def typical(self) -> float:

@@ -43,7 +43,9 @@ def by_overflow(situation: Situation) -> Finding | None:
     else:
         what = "the weights or their gradients have overflowed."
     if _is_start(situation):
-        return _finding(situation, origin, what, "unknown", ())
+        # These lead only if no alarm about the start accounts for the large values.
+        verdict = (what, "unknown", ()) if origin.overflow or origin.place == "unknown" else _source(situation, origin)
+        return _finding(situation, origin, *verdict)
     cause = situation.blame_for_damage()
     return _finding(situation, origin, f"{what} {damage_reason(cause)}", cause, damage_advice(cause))
 
@@ -59,7 +61,7 @@ def _is_overflow(situation: Situation, origin: Origin) -> bool:
         return not _is_start(situation)
     limits = situation.limits
     is_large = (origin.largest_operand or 0) > limits.large_operand
-    grew = is_large and not _is_start(situation) and situation.peak_update > limits.bold_update
+    grew = is_large and (_is_start(situation) or situation.peak_update > limits.bold_update)
     return origin.overflow or grew or (origin.place == "unknown" and not situation.record.skipped_steps)
 
 

@@ -16,6 +16,10 @@ class Thresholds:
     """Adam undoes a gradient's scale: the same stacks keep up at 10 layers, at 3e-4, and fall behind from 12."""
     vanishing_trained: float = 1e-8
     """Trained weights have uneven scales on purpose. Beyond this, float32 rounding erases the signal."""
+    zero_gates: int = 3
+    """Under SGD. Zeros in a row on the trunk wait for each other: two may open, and three stay at chance."""
+    zero_gates_adaptive: int = 6
+    """Adam opens four within 200 steps, and not six."""
     exploding_forward: float = 40.0
     """Output over input. Sound starts stay under 20, He stacks with a few unscaled residual blocks included."""
     exploding_inside: float = 1e4
@@ -38,6 +42,8 @@ class Thresholds:
     """Mean times fan-in: what weights of one sign do to activations of one sign. Zero-mean draws stay near 1."""
     large_bias: float = 20.0
     """A hidden bias this large leaves a signal of size 1 a twentieth of what the next layer sees."""
+    drowned: float = 0.03
+    """The input's share of its sum with a large position table. At 0.06 a model still learns."""
     garbage: float = 1e8
     """No scheme and no training gives a weight of this size, while random bits mostly do."""
     dead: float = 0.98
@@ -123,6 +129,8 @@ SOUND_SCALE = 3.0
 """Every scheme's gain, and the size of a sound activation, lie within this factor of 1."""
 SOUND_NORM_GAIN = 2.0
 """A norm's gain starts at 1 or below, so a larger one is a fault of the start and not of the architecture."""
+LARGE_BESIDE_TOKENS = 0.5
+"""A position table of this size drowns small token embeddings for hundreds of steps; a smaller one is outgrown."""
 SMALLEST_SOURCE = 1e-3
 """An input smaller than this excuses no larger weights."""
 SMALLEST_LOSS = 1e-3

@@ -7,10 +7,10 @@ from initwatch.graph import Stage
 from initwatch.rules import gains
 from initwatch.rules.dead_units import dead_nodes
 from initwatch.rules.gains import Chain
-from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, number, typical_stage
+from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, listed, number, typical_stage
 from initwatch.rules.situation import Situation, first_trunk_layer
 from initwatch.rules.thresholds import FEWEST_IN_A_TREND
-from initwatch.zeros import stuck_weights
+from initwatch.zeros import gates_in_series, stuck_weights
 
 
 def at_start(situation: Situation) -> Finding | None:
@@ -24,6 +24,13 @@ def at_start(situation: Situation) -> Finding | None:
             blocked = layer(silent.weighted[0].layer)
             message = f"Vanishing gradients: no signal gets past {blocked}, so no gradient gets back through it."
             return Finding("vanishing", "error", "init", message, layers_of(silent.weighted), evidence={"gain": 0.0})
+    gates, limits = gates_in_series(graph), situation.limits
+    if gates and len(gates) >= (limits.zero_gates_adaptive if situation.is_adaptive else limits.zero_gates):
+        message = (
+            f"Vanishing gradients: {listed([gate.name for gate in gates])} all start at zero, with no way around them. "
+            "Each gets a useful gradient only once the others have grown."
+        )
+        return Finding("vanishing", "warning", "init", message, layers_of(gates), evidence={"zero_gates": len(gates)})
     return None
 
 
