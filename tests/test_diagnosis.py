@@ -269,3 +269,34 @@ def test_a_position_table_that_drowns_the_tokens(tokens, positions, ok):
     repair = initwatch.fix(model, torch.randint(50, (16, 12)))
     assert repair.before.ok == ok and repair.after.ok
     assert repair.changed == (() if ok else ("positions.weight",))
+
+
+@pytest.mark.parametrize("activation", [nn.GELU, nn.Hardswish, nn.Hardtanh])
+def test_any_activation_can_be_held_where_it_is_flat(activation):
+    model = mlp(4, activation, draw=he)
+    for layer in model[:-1:2]:
+        nn.init.constant_(layer.bias, -12.0)
+    repair = initwatch.fix(model, batch()[0])
+    assert repair.before.findings[0].advice[0].action == "reset-bias" and repair.after.ok
+
+
+def test_a_recurrent_matrix_of_one_sign():
+    model = nn.RNN(8, 64, batch_first=True)
+    nn.init.uniform_(model.weight_hh_l0)
+    repair = initwatch.fix(model, torch.randn(16, 8, 8))
+    assert "weight_hh_l0" in repair.changed and repair.after.ok
+
+
+def test_a_learnt_scale_that_is_far_too_large_is_reset():
+    scale = Apply(lambda x: x * scale.factors)
+    scale.factors = nn.Parameter(torch.full((16,), 1000.0))
+    repair = initwatch.fix(nn.Sequential(*mlp(2, width=16, draw=he)[:2], scale, *mlp(2, draw=he)), batch()[0])
+    assert repair.changed == ("2.factors",) and repair.before.findings[0].advice[-1].action == "decrease-variance"
+
+
+def test_a_plateau_with_layers_left_out_of_the_optimizer_names_them():
+    model = mlp(4, width=4)
+    optimizer = sgd(model[-1])
+    with initwatch.watch(model, optimizer) as watcher:
+        train(model, optimizer, 160)
+    assert [(f.rule, f.cause, f.layers) for f in alarms(watcher.findings)] == [("plateau", "code", ("0", "2", "4"))]

@@ -44,7 +44,7 @@ class Plan:
     def direction(self, symptoms: Collection[str]) -> tuple[str | None, float | None]:
         """Which way the scale must go, and about how far."""
         shifts = [_excess(edit) for edit in self.edits if edit.std and edit.action != "reinitialize"]
-        shifts = shifts or [abs(e.weight.rms) for e in self.edits if e.weight.role == "gain" and e.weight.rms > 0]
+        shifts = shifts or [e.weight.rms for e in self.edits if e.weight.role in ("gain", "scale") and e.weight.rms > 0]
         if not (shifts := [shift for shift in shifts if not math.isnan(shift)]):
             return None, None
         typical = median(shifts)
@@ -166,7 +166,7 @@ class Planner:
                     yield replace(edit, action="reinitialize") if self._is_garbage(weight) else edit
             elif is_broken or (weight.role == "running-variance" and weight.is_zero and (everything_zeroed or unset)):
                 yield self._neutral(weight)
-            elif weight.role == "gain" and weight.multiplier == 1 and self._is_wrong_gain(weight):
+            elif weight.role in ("gain", "scale") and weight.multiplier == 1 and self._is_wrong_gain(weight):
                 yield filled(weight, 1, "reinitialize")
             elif weight.role == "bias" and self._is_wrong_bias(weight):
                 yield filled(weight, 0, "reset-bias")
@@ -197,6 +197,9 @@ class Planner:
         return filled(weight, NEUTRAL_VALUES.get(weight.role, 0) * (weight.multiplier is not None), "reinitialize")
 
     def _is_wrong_gain(self, weight: Weight) -> bool:
+        if weight.role == "scale":  # a large one is right after a small signal, as a cosine classifier's is
+            result = self._graph.node_of(weight).rms or 0.0
+            return weight.trainable and weight.rms > FAR_LARGER and result > self._limits.exploding_forward
         if weight.is_zero:
             return False
         is_faint = weight.rms < 0.2 and bool(self._symptoms & FADING)

@@ -48,7 +48,7 @@ def _excess(situation: Situation, weight: Weight) -> float | None:
         elif follower.is_normalised:
             limit = limits.off_scale_normalised
         elif weight.role == "recurrent":
-            size, limit = weight.gain, limits.off_scale_recurrent
+            size, limit = max(weight.gain, common * (weight.trained is False)), limits.off_scale_recurrent
         elif size <= limit and weight.trainable and not weight.is_constant:
             size, limit = common * damping, limits.common_gain
     elif weight.role == "bias" and weight.name not in graph.head_weights and not weight.trained:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from initwatch.findings import Advice, Finding
+from initwatch.records import StepRecord
 from initwatch.rules.phrases import layers_listed
 from initwatch.rules.situation import Situation
 
@@ -13,13 +14,16 @@ REBUILD = Advice(
 )
 
 
+def not_updated(record: StepRecord) -> tuple[str, ...]:
+    """Layers that get a gradient, and that no optimizer holds."""
+    outside = record.optimizer.outside if record.optimizer else ()
+    return tuple(name for name in outside if name in record.layers and name not in record.without_gradient)
+
+
 def check(situation: Situation) -> Finding | None:
-    facts, record = situation.record.optimizer, situation.record
-    if facts is None:
-        return None
-    learning = tuple(name for name in facts.outside if name in record.layers and name not in record.without_gradient)
+    facts, learning = situation.record.optimizer, not_updated(situation.record)
     # Training only a part of the model, or a prompt outside it, is deliberate: then all that is held gets a gradient.
-    if not learning or not facts.idle_strangers:
+    if facts is None or not learning or not facts.idle_strangers:
         return None
     message = (
         f"Wrong optimizer: it holds {facts.idle_strangers} parameters that are not the model's and get no gradient, "

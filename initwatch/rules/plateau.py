@@ -8,7 +8,8 @@ from statistics import mean
 from initwatch.findings import Advice, Finding
 from initwatch.rules import exploding, vanishing
 from initwatch.rules.advice import advice_for_init
-from initwatch.rules.phrases import number
+from initwatch.rules.optimizer_mismatch import REBUILD, not_updated
+from initwatch.rules.phrases import layers_listed, number
 from initwatch.rules.situation import Situation, finite
 from initwatch.rules.thresholds import SETTLING_RECORDS
 
@@ -45,6 +46,9 @@ def check(situation: Situation) -> Finding | None:
         f"at step {now.step}."
     )
     evidence = {"first_loss": first.loss or 0.0, "loss": now.loss or 0.0}
+    if left_out := not_updated(situation.record):
+        message += f" The optimizer does not hold the weights of {layers_listed(left_out)}."
+        return Finding("plateau", "warning", "code", message, left_out, evidence=evidence, advice=(REBUILD,))
     start = _in_hindsight(situation)
     suspect = start.record.dataflow and (vanishing.at_start(start) or exploding.at_start(start))
     if not suspect:

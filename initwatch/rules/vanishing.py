@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from initwatch.findings import Finding
-from initwatch.graph import Stage
+from initwatch.graph import Graph, Stage
 from initwatch.rules import gains
 from initwatch.rules.dead_units import dead_nodes
 from initwatch.rules.gains import Chain
 from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, listed, number, typical_stage
 from initwatch.rules.situation import Situation, first_trunk_layer
 from initwatch.rules.thresholds import FEWEST_IN_A_TREND
-from initwatch.zeros import gates_in_series, stuck_weights
+from initwatch.zeros import FACTOR_ROLES, gates_in_series, stuck_weights
 
 
 def at_start(situation: Situation) -> Finding | None:
@@ -20,7 +20,7 @@ def at_start(situation: Situation) -> Finding | None:
         if fading := [chain for chain in chains if fades(chain, situation)]:
             return _fading(situation, trunk, fading[0], is_forward=fading[0] is chains[0])
         silent = next((stage for stage in trunk if stage.forward_gain == 0), None)
-        if silent is not None and (stuck_weights(graph) or dead_nodes(situation)):
+        if silent is not None and (_is_flat(graph, silent) or stuck_weights(graph) or dead_nodes(situation)):
             blocked = layer(silent.weighted[0].layer)
             message = f"Vanishing gradients: no signal gets past {blocked}, so no gradient gets back through it."
             return Finding("vanishing", "error", "init", message, layers_of(silent.weighted), evidence={"gain": 0.0})
@@ -32,6 +32,14 @@ def at_start(situation: Situation) -> Finding | None:
         )
         return Finding("vanishing", "warning", "init", message, layers_of(gates), evidence={"zero_gates": len(gates)})
     return None
+
+
+def _is_flat(graph: Graph, stage: Stage) -> bool:
+    """No zero shuts it, so its activation sits where the curve is flat, as GELU's is far below zero."""
+    factors = (weight for node in stage.nodes for weight in graph.weights_of(node, {*FACTOR_ROLES, "buffer", "other"}))
+    is_gate = any(weight.is_zero for weight in factors) or any(node.constant == 0 for node in stage.nodes)
+    is_fed = any(n.kind == "activation" and n.inputs and graph.nodes[n.inputs[0]].rms for n in stage.nodes)
+    return stage.is_plain and is_fed and not is_gate and graph.is_fresh(stage.weighted)
 
 
 def fades(chain: Chain, situation: Situation) -> bool:
