@@ -168,3 +168,10 @@ def test_a_random_draw_is_never_taken_for_trained(rows, columns, draw, seed):
     weight = torch.empty(rows, columns)
     draw(weight)
     assert not _looks_trained(weight)
+
+
+def test_a_high_first_loss_that_the_whole_stack_makes_is_not_hidden_behind_a_small_head():
+    model = mlp(6, width=64, draw=lambda weight: nn.init.normal_(weight, std=0.38))
+    repair = fix(model)
+    assert repair.before.findings[0].rule == "first-loss"
+    assert repair.after.layers["8"].activation_std < 3 < repair.before.layers["8"].activation_std

@@ -146,6 +146,8 @@ class Planner:
         )
         shifts = [_excess(edit) for edit in rest if edit.weight.trained is False and edit.weight.rms > 0]
         total = sum(map(math.log, shifts))
+        if self._symptoms == {"first-loss"}:  # a small head would only hide the growth before it
+            return total < math.log(FAR_LARGER)
         return not self._symptoms & {*FADING, "exploding"} or math.log(REST_RANGE[0]) < total < math.log(REST_RANGE[1])
 
     def _defects(self) -> Iterator[Edit]:
