@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from initwatch.capture.gauge import Gauge, read
 from initwatch.records import Logits
 
 MAX_ROWS, MAX_VALUES = 256, 1 << 18
@@ -24,9 +27,11 @@ class LogitSample:
     def take_gradient(self, gradient: Tensor) -> None:
         self._gradients = [self._rows(gradient.reshape(self._shape), axis) for axis in self._axes]
 
-    def read(self) -> Logits | None:
+    def measure(self, gauge: Gauge) -> Callable[[], Logits | None]:
+        """The result is read later, so that it leaves an accelerator together with the step's other figures."""
         pairs = zip(self._logits, self._gradients, strict=False)
-        return next(filter(None, (_cross_entropy(logits.cpu(), gradient.cpu()) for logits, gradient in pairs)), None)
+        found = [(rows.shape[1], *map(gauge.number, _cross_entropy(rows, gradient))) for rows, gradient in pairs]
+        return lambda: next((Logits(classes, read(loss) or 0.0) for classes, fits, loss in found if read(fits)), None)
 
     def _rows(self, tensor: Tensor, axis: int) -> Tensor:
         values = tensor.detach().movedim(axis, -1)
@@ -43,18 +48,18 @@ class LogitSample:
         return values[tuple(reversed(index))].float()
 
 
-def _cross_entropy(logits: Tensor, gradient: Tensor) -> Logits | None:
+def _cross_entropy(logits: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether the gradient is that of a cross-entropy, and if so the loss. Nothing here waits for an accelerator."""
     mass = gradient.abs().sum(1)
     lowest, targets = gradient.min(1)
-    total = float(mass.sum())
-    if not total > 0 or -float(lowest.sum()) < TARGET_SHARE * total:
-        return None
-    from_softmax = float(gradient.sum(1).abs().sum()) < 0.05 * total
-    from_log_probabilities = float(gradient.max()) == 0 and float(logits.logsumexp(1).abs().max()) < 0.05
-    if not (from_softmax or from_log_probabilities):
-        return None
-    log_probabilities = logits.log_softmax(1)
+    total = mass.sum()
+    has_targets = (total > 0) & (-lowest.sum() >= TARGET_SHARE * total)
+    if has_targets.is_cpu and not has_targets:
+        return has_targets, total
+    normaliser = logits.logsumexp(1)
+    from_softmax = gradient.sum(1).abs().sum() < 0.05 * total
+    from_log_probabilities = (gradient.max() == 0) & (normaliser.abs().max() < 0.05)
     # A row without a gradient is padding, unless it is so sure and so right that its gradient underflowed.
-    solved = (mass == 0) & (log_probabilities.amax(1) > -1e-6)
-    losses = -log_probabilities.gather(1, targets[:, None])[:, 0][mass > 0]
-    return Logits(logits.shape[1], float(losses.sum()) / (len(losses) + int(solved.sum())))
+    is_counted = (mass > 0) | (logits.amax(1) - normaliser > -1e-6)
+    losses = (normaliser - logits.gather(1, targets[:, None])[:, 0]).where(mass > 0, 0.0)
+    return has_targets & (from_softmax | from_log_probabilities), losses.sum() / is_counted.sum()

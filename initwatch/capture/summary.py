@@ -80,10 +80,11 @@ def summarise(
     """`weight_squares` is by weight id. It and the segments' gradients are all `scale` times too large."""
     readings = readings_of(segments)
     pool = Pool(gauge, readings)
+    samples = [call.logits for segment in segments for call in segment.calls if call.logits is not None]
+    losses = [sample.measure(gauge) for sample in samples[:2]]
     summary = Summary(record, pool.tallies(read(scale) or 1.0), pool.last, samples=histogram_samples(readings))
     summary.take_weight_gradients(pool.readings, weight_squares, scale)
-    samples = [call.logits for segment in segments for call in segment.calls if call.logits is not None]
-    logits = next(filter(None, (sample.read() for sample in samples[:2])), None)
+    logits = next(filter(None, (fetch() for fetch in losses)), None)
     summary.record = replace(summary.record, logits=record.logits or logits)
     return summary
 

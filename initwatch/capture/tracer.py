@@ -23,6 +23,7 @@ from initwatch.capture.survey import Part, Survey
 from initwatch.capture.tensors import is_readable, is_sharded, local_values, on_gradient, tensors_in
 from initwatch.capture.weights import Derived, Stored
 from initwatch.dataflow import MATRIX_ROLES, Dataflow, Kind, Weight
+from initwatch.records import Logits
 
 BRIDGE_DEPTH = 40
 """How many operations between two calls into the model are recovered from the autograd graph."""
@@ -33,7 +34,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, survey: Survey, gauge: Gauge, on_fault: Callable[[Exception], None]) -> None:
         super().__init__()
         self.listen: Listen
-        self.logits: LogitSample | None = None
+        self._logits: LogitSample | None = None
         self._survey, self._gauge, self._on_fault = survey, gauge, on_fault
         self._drafts: list[Draft] = []
         self._stack: list[Part] = []
@@ -96,6 +97,10 @@ class Tracer(TorchFunctionMode):
         nodes = tuple(draft.finish(gradient_scale) for draft in self._drafts)
         return Dataflow(nodes, weights.settle_training(facts), frozenset(p.name for p in self._survey.selected))
 
+    def logits(self) -> Logits | None:
+        """Of the last cross-entropy that the model itself computed."""
+        return self._logits.measure(self._gauge)() if self._logits else None
+
     def _observe(self, function: Any, op: Operation, outputs: list[Tensor], tracks_gradient: bool) -> None:
         operands = tensors_in((op.args, op.kwargs))
         if op.name in operations.VIEWS and operands and not self._is_lookup(op):
@@ -128,8 +133,8 @@ class Tracer(TorchFunctionMode):
             for output in outputs:
                 self._remember(output, draft)
             if op.name in ("cross_entropy", "log_softmax") and operands[0].requires_grad and operands[0].dim() > 1:
-                self.logits = LogitSample(operands[0])
-                on_gradient(operands[0], LogitSample.take_gradient, self.logits, operands)
+                self._logits = LogitSample(operands[0])
+                on_gradient(operands[0], LogitSample.take_gradient, self._logits, operands)
 
     def _measure_before_writing(self, op: Operation) -> None:
         """A buffer is judged as the start left it. A bad batch or a large activation is about to spoil it."""

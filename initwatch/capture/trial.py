@@ -88,7 +88,7 @@ def add_dataflow(
     if tracer is not None:
         with unobserved():
             dataflow = tracer.finish(read(scale) or 1.0)
-            logits = (tracer.logits and tracer.logits.read()) or summary.record.logits
+            logits = tracer.logits() or summary.record.logits
         dataflow = with_recomputed_gradients(dataflow, segments[0], scale)
         learn_activations(survey, dataflow, summary.tallies)
         summary.record = replace(summary.record, dataflow=dataflow, logits=logits)
