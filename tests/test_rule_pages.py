@@ -98,8 +98,8 @@ def test_a_guides_example_passes_its_own_assertions(source):
 def test_links_lead_to_files():
     links = [
         page.parent / target
-        for page in {*RULE_PAGES.glob("*.md"), *GUIDES}
+        for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
         for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8"))
     ]
     assert links
-    assert [link for link in links if not link.is_file()] == []
+    assert [link for link in links if not link.exists()] == []

@@ -8,6 +8,8 @@ from nets import Apply, assert_matches, batch, he, loss_of, mlp, reference, sgd,
 from torch import nn
 
 import initwatch
+from initwatch.capture.gauge import Gauge
+from initwatch.capture.logits import LogitSample
 
 exponents = st.integers(-30, 30)
 shapes = st.sampled_from([(2, 3), (64, 33), (5, 7, 11), (4, 3, 9, 9), (3, 70_001)])
@@ -108,3 +110,14 @@ def test_dead_and_saturated_shares_with_module_and_functional_activations(steps)
     assert (layers["relu"].dead_fraction, layers["second"].dead_fraction) == (0.25, 0.5)
     assert layers["third"].saturated_fraction == pytest.approx(0.25)
     assert layers["first"].saturated_fraction is None
+
+
+@pytest.mark.parametrize("shape", [(32, 5), (16, 64, 5000)])
+def test_measuring_logits_waits_for_no_device(shape):
+    """A tensor on the meta device has no values, so any fetch raises."""
+    logits = torch.empty(shape, device="meta")
+    sample = LogitSample(logits)
+    sample.take_gradient(logits)
+    fetch = sample.measure(Gauge())
+    with pytest.raises(NotImplementedError, match="meta"):
+        fetch()
