@@ -30,8 +30,8 @@ class LogitSample:
     def measure(self, gauge: Gauge) -> Callable[[], Logits | None]:
         """The result is read later, so that it leaves an accelerator together with the step's other figures."""
         pairs = zip(self._logits, self._gradients, strict=False)
-        found = [(rows.shape[1], *map(gauge.number, _cross_entropy(rows, gradient))) for rows, gradient in pairs]
-        return lambda: next((Logits(classes, read(loss) or 0.0) for classes, fits, loss in found if read(fits)), None)
+        found = [(rows.shape[1], [*map(gauge.number, _cross_entropy(rows, gradient))]) for rows, gradient in pairs]
+        return lambda: next((Logits(classes, read(loss) or 0.0) for classes, (fits, loss) in found if read(fits)), None)
 
     def _rows(self, tensor: Tensor, axis: int) -> Tensor:
         values = tensor.detach().movedim(axis, -1)
