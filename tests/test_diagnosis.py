@@ -300,3 +300,10 @@ def test_a_plateau_with_layers_left_out_of_the_optimizer_names_them():
     with initwatch.watch(model, optimizer) as watcher:
         train(model, optimizer, 160)
     assert [(f.rule, f.cause, f.layers) for f in alarms(watcher.findings)] == [("plateau", "code", ("0", "2", "4"))]
+
+
+@pytest.mark.parametrize("depth", [24, 60, 300])
+@pytest.mark.parametrize(("activation", "gain"), [(nn.ReLU, 6**-0.5), (nn.Tanh, 3**-0.5)])
+def test_the_gain_per_layer_is_right_after_rounding_has_erased_the_signal(depth, activation, gain):
+    [finding] = initwatch.check(mlp(depth, activation, width=64), batch()[0]).findings
+    assert finding.evidence["gain_per_layer"] == pytest.approx(gain, rel=0.1)

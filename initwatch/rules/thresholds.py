@@ -131,6 +131,8 @@ SOUND_NORM_GAIN = 2.0
 """A norm's gain starts at 1 or below, so a larger one is a fault of the start and not of the architecture."""
 LARGE_BESIDE_TOKENS = 0.5
 """A position table of this size drowns small token embeddings for hundreds of steps; a smaller one is outgrown."""
+ROUNDING_FLOOR = 2e-7
+"""Samples that differ by less than this share of their size differ by float32's rounding alone."""
 SMALLEST_SOURCE = 1e-3
 """An input smaller than this excuses no larger weights."""
 SMALLEST_LOSS = 1e-3

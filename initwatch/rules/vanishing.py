@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from initwatch.findings import Finding
-from initwatch.graph import Graph, Stage
+from initwatch.graph import Graph, Stage, ratio
 from initwatch.rules import gains
 from initwatch.rules.dead_units import dead_nodes
 from initwatch.rules.gains import Chain
 from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, listed, number, typical_stage
 from initwatch.rules.situation import Situation, first_trunk_layer
-from initwatch.rules.thresholds import FEWEST_IN_A_TREND
+from initwatch.rules.thresholds import FEWEST_IN_A_TREND, ROUNDING_FLOOR
 from initwatch.zeros import FACTOR_ROLES, gates_in_series, stuck_weights
 
 
@@ -18,7 +18,8 @@ def at_start(situation: Situation) -> Finding | None:
     for trunk in graph.trunks:
         chains = [Chain.of(trunk, gain).watched(graph) for gain in (gains.forward, gains.backward)]
         if fading := [chain for chain in chains if fades(chain, situation)]:
-            return _fading(situation, trunk, fading[0], is_forward=fading[0] is chains[0])
+            chain = fading[-1] if _is_lost_in_rounding(trunk) else fading[0]
+            return _fading(situation, trunk, chain, is_forward=chain is chains[0])
         silent = next((stage for stage in trunk if stage.forward_gain == 0), None)
         if silent is not None and (_is_flat(graph, silent) or stuck_weights(graph) or dead_nodes(situation)):
             blocked = layer(silent.weighted[0].layer)
@@ -32,6 +33,12 @@ def at_start(situation: Situation) -> Finding | None:
         )
         return Finding("vanishing", "warning", "init", message, layers_of(gates), evidence={"zero_gates": len(gates)})
     return None
+
+
+def _is_lost_in_rounding(trunk: list[Stage]) -> bool:
+    """From there on the signal is noise, with a gain of 1, and only the gradient shows what a layer passes on."""
+    shares = (ratio(stage.start.signal, stage.start.rms) for stage in trunk)
+    return sum(share is not None and share < ROUNDING_FLOOR for share in shares) >= FEWEST_IN_A_TREND
 
 
 def _is_flat(graph: Graph, stage: Stage) -> bool:
