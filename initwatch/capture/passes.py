@@ -65,9 +65,8 @@ class Passes:
         self._survey, self._gauge, self._observer = survey, gauge, observer
         self._devices: list[torch.device] | None = None
         self._order = count()
-        self._call: Call | None = None
-        self._listen: Listen = partial(self._gradient, None)
-        """For the layers of the call under way."""
+        self._current: tuple[Call, Listen] | None = None
+        """The call under way, and the one listener that all its layers share."""
         self._calls_made = 0
         self._frozen: deque[Call] = deque(maxlen=FROZEN_CALLS_KEPT)
         self._checkpointed = False
@@ -78,11 +77,11 @@ class Passes:
 
     def on_call(self, part: Part, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The taps' listener."""
-        call = self._call
-        if call is not None:
+        current = self._current
+        if current is not None:
             if not self.measuring:
                 return forward(*args, **kwargs)
-            return self._measured(call, part, forward, args, kwargs)
+            return self._measured(current, part, forward, args, kwargs)
         if self.coast is not None:
             return self.coast.call(part.module, forward, args, kwargs)
         if backward_id() not in (-1, self._outer_backward):
@@ -106,22 +105,22 @@ class Passes:
         if self.coast is not None:
             return self.coast.call(again, forward, args, kwargs)
         call = None
-        if self.listening and self._call is None and (checkpointed or torch.is_grad_enabled()):
+        if self.listening and self._current is None and (checkpointed or torch.is_grad_enabled()):
             try:
                 call = self._open(part, again, args, kwargs)
             except Exception as error:
                 self._observer.fail(error)
         if call is None:
             return forward(*args, **kwargs)
-        self._call, self._listen = call, partial(self._gradient, call)
+        current = self._current = call, partial(self._gradient, call)
         try:
             with self.tracer if self.tracing and self.tracer else nullcontext():
-                measured = part is not None and self.measuring
-                output = (
-                    self._measured(call, part, forward, args, kwargs) if part and measured else forward(*args, **kwargs)
-                )
+                if part is not None and self.measuring:
+                    output = self._measured(current, part, forward, args, kwargs)
+                else:
+                    output = forward(*args, **kwargs)
         finally:
-            self._call, self._listen = None, partial(self._gradient, None)
+            self._current = None
         try:
             self._close(call, part, output, checkpointed)
         except Exception as error:
@@ -185,7 +184,10 @@ class Passes:
             if call.logits is not None:
                 on_gradient(main, LogitSample.take_gradient, call.logits)
 
-    def _measured(self, call: Call, part: Part, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _measured(
+        self, current: tuple[Call, Listen], part: Part, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        call, listen = current
         self._calls_made = calls_made = self._calls_made + 1
         tracer = self.tracer if self.tracing else None
         output = forward(*args, **kwargs) if tracer is None else self._traced(tracer, part, forward, args, kwargs)
@@ -196,7 +198,7 @@ class Passes:
                 with torch_private.without_function_modes(), torch_private.without_dispatch_modes():
                     call.readings.append(
                         take_reading(
-                            self._gauge, part, output, args, self._listen, detailed=self.detailed, sampled=self.sampled
+                            self._gauge, part, output, args, listen, detailed=self.detailed, sampled=self.sampled
                         )
                     )
             except Exception as error:

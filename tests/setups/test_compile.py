@@ -1,5 +1,6 @@
 """torch.compile. Its layers are measured by an eager replay, and the compiled step must not notice."""
 
+import gc
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import initwatch
+from initwatch.capture.passes import Passes
 
 QUICK = {"backend": "aot_eager", "fullgraph": True}
 INDUCTOR = {"backend": "inductor", "fullgraph": True}
@@ -303,3 +305,25 @@ def test_check_and_fix_take_a_compiled_model():
     assert (repair.before.findings[0].cause, repair.after.ok) == ("init", True)
     assert "blocks.0.linear.weight" in repair.changed
     assert counters["stats"]["unique_graphs"] == 0
+
+
+def test_a_replay_is_freed_without_the_garbage_collector():
+    """It holds copies of the step's inputs."""
+
+    def alive():
+        return sum(type(thing) is Passes for thing in gc.get_objects())
+
+    torch.compiler.reset()
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 3))
+    compiled, counts = torch.compile(model, **QUICK), []
+    with initwatch.watch(compiled, every=1) as watcher:
+        compiled(torch.randn(16, 8)).square().mean().backward()
+        gc.collect()
+        gc.disable()
+        try:
+            for _ in range(4):
+                compiled(torch.randn(16, 8)).square().mean().backward()
+                counts.append(alive())
+        finally:
+            gc.enable()
+    assert watcher.report().replayed and counts == [counts[0]] * 4
