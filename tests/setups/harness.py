@@ -98,6 +98,19 @@ def plain_step(model, optimizer, data):
     optimizer.step()
 
 
+def scaled_step(model, optimizer, scaler, data):
+    """In float16, and again for as long as the scaler skips it."""
+    scale = float("inf")
+    while scaler.get_scale() < scale:
+        scale = scaler.get_scale()
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = loss_of(model, data)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
 def bits(model):
     state = {name: getattr(t, "full_tensor", t.detach)().clone() for name, t in model.state_dict().items()}
     return state | {"random state": torch.get_rng_state()}

@@ -175,15 +175,7 @@ def test_gradient_scaler():
         optimizer = sgd(model)
         with run.watch(model, optimizer):
             for data in run.batches():
-                scale = float("inf")
-                while scaler.get_scale() < scale:
-                    scale = scaler.get_scale()
-                    optimizer.zero_grad()
-                    with torch.autocast("cpu", torch.float16):
-                        loss = loss_of(model, share(data))
-                    scaler.scale(loss).backward()
-                    scaler.step(optimizer)
-                    scaler.update()
+                harness.scaled_step(model, optimizer, scaler, share(data))
 
     assert_works(train, backward=harness.autocast_backward(torch.float16), tolerance=5e-3)
 

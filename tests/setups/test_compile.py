@@ -150,15 +150,7 @@ def test_gradient_scaler():
         compiled = torch.compile(run.model, **QUICK)
         with run.watch(compiled, optimizer):
             for data in run.batches():
-                scale = float("inf")
-                while scaler.get_scale() < scale:
-                    scale = scaler.get_scale()
-                    optimizer.zero_grad()
-                    with torch.autocast("cpu", torch.float16):
-                        loss = loss_of(compiled, data)
-                    scaler.scale(loss).backward()
-                    scaler.step(optimizer)
-                    scaler.update()
+                harness.scaled_step(compiled, optimizer, scaler, data)
 
     assert_works(train, harness.batchwise_net, harness.autocast_backward(torch.float16), 5e-3)
 
