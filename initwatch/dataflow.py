@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from initwatch.rules.thresholds import TRAINED_SHARE
 
 if TYPE_CHECKING:
-    from initwatch.graph import Graph
+    from initwatch.analysis.graph import Graph
 
 Kind = Literal[
     "input",
@@ -153,6 +153,6 @@ class Dataflow:
 
     @cached_property
     def graph(self) -> Graph:
-        from initwatch.graph import Graph
+        from initwatch.analysis.graph import Graph
 
         return Graph(self)

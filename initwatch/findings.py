@@ -39,6 +39,10 @@ class Finding:
     advice: tuple[Advice, ...] = ()
     page: str | None = None
     """The manual's page for the rule; None for a rule of the user's own."""
+    source: str | None = None
+    """Where in the user's code the fault is made, as "path:line"."""
+    source_line: str | None = None
+    """The text of that line, kept because the log may be read where the code is not."""
 
     @property
     def is_alarm(self) -> bool:

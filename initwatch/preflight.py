@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.rnn import PackedSequence
 
-from initwatch.capture import optimizers, ranks
-from initwatch.capture.calls import Call
-from initwatch.capture.origin import investigate
-from initwatch.capture.shadow import accelerators, materialise
-from initwatch.capture.survey import Patterns, Survey
-from initwatch.capture.trial import run_trial
+from initwatch.capture import distributed
+from initwatch.capture.loop import optimizers
+from initwatch.capture.model.index import ModelIndex, Patterns
+from initwatch.capture.replay.calls import Call
+from initwatch.capture.replay.origin import investigate
+from initwatch.capture.replay.run import run_trial
+from initwatch.capture.replay.sandbox import accelerators, materialise
 from initwatch.records import StepRecord
 from initwatch.report import Report
 from initwatch.rules.engine import Engine
@@ -56,34 +57,36 @@ class Preflight:
         together: bool = False,
     ) -> None:
         """With `together`, every rank is making the same calls, and they all follow rank 0's measurements."""
-        self.survey = Survey(model, include, exclude)
+        self.model_index = ModelIndex(model, include, exclude)
         self.rules = as_rules(rules)
         self._optimizers = optimizers.as_optimizers(optimizer)
         self._function, self._args, self._kwargs = _as_call(model, run)
         if any(parameter.is_meta for parameter in model.parameters()):
             raise ValueError("model has parameters on the meta device, which hold no values: call to_empty() first")
         if any(map(is_lazy, model.parameters())):
-            materialise(self.survey, self.call())
-        self._together = together or self.survey.is_sharded()  # a sharded model's passes are collective in any case
+            materialise(self.model_index, self.call())
+        self._together = (
+            together or self.model_index.is_sharded()
+        )  # a sharded model's passes are collective in any case
 
     def call(self) -> Call:
-        return Call(self._function, self._args, self._kwargs, accelerators(self.survey.model), 0)
+        return Call(self._function, self._args, self._kwargs, accelerators(self.model_index.model), 0)
 
     def agree(self, compute: Callable[[], T]) -> T:
-        return ranks.agree(compute) if self._together else compute()
+        return distributed.agree(compute) if self._together else compute()
 
     def measure(self) -> StepRecord:
         return self.agree(self._measure)
 
     def _measure(self) -> StepRecord:
-        summary = run_trial(self.survey, [[self.call()]], StepRecord(0), trace=True)
-        if not summary.tallies:
+        summary = run_trial(self.model_index, [[self.call()]], StepRecord(0), trace=True)
+        if not summary.layer_sums:
             raise ValueError("run never called the model, or any of its watched layers")
-        record = ranks.gathered(summary) if self.survey.is_sharded() else summary.finish()
+        record = distributed.gathered(summary) if self.model_index.is_sharded() else summary.finish()
         if not summary.is_finite():
-            record = replace(record, origin=investigate(self.survey, [self.call()], lambda _: None))
+            record = replace(record, origin=investigate(self.model_index, [self.call()], lambda _: None))
         if self._optimizers:
-            facts = optimizers.facts(self._optimizers, self.survey.parts.values(), summary.reached)
+            facts = optimizers.facts(self._optimizers, self.model_index.modules.values(), summary.reached)
             record = replace(record, optimizer=facts)
         return record
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from initwatch.dataflow import Dataflow
 
@@ -36,6 +36,20 @@ SECONDARY_FIGURES = ("signal_std", "update_ratio", "dead_fraction", "saturated_f
 """Measured in detailed steps only."""
 
 
+class StepPoint(NamedTuple):
+    """What is known of every step, recorded or not."""
+
+    step: int
+    loss: float | None = None
+    """As the user computed it: unscaled, over all the micro-batches. With several optimizers, the first one's."""
+    learning_rates: tuple[float, ...] = ()
+    """Of each optimizer's parameter groups."""
+
+    @property
+    def learning_rate(self) -> float | None:
+        return max(self.learning_rates, default=None)
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where a step's first non-finite value came from."""
@@ -63,7 +77,7 @@ class OptimizerFacts:
     count: int = 1
     outside: tuple[str, ...] = ()
     """Layers with trainable weights that no optimizer holds."""
-    idle_strangers: int = 0
+    foreign_params_without_grad: int = 0
     """Parameters that an optimizer holds, that are not the model's and that get no gradient."""
     eps_underflows: bool = False
     gradients_piled: bool = False

@@ -23,11 +23,16 @@ class Report:
     """Set when the secondary figures are those of an earlier step than `step`."""
     notes: tuple[str, ...] = ()
     """What could not be measured, and why."""
+    is_complete: bool = True
+    """False when part of the run was not seen, or its log was lost. The notes say which."""
 
     @property
     def ok(self) -> bool:
-        """There is data and no active alarm."""
-        return bool(self.layers) and not any(f.is_alarm and f.is_active for f in self.findings)
+        """The whole run was seen, and it has no active alarm."""
+        return bool(self.layers) and self.is_complete and not any(f.is_alarm and f.is_active for f in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -36,6 +41,7 @@ class Report:
             "replayed": self.replayed,
             "detail_step": self.detail_step,
             "notes": list(self.notes),
+            "is_complete": self.is_complete,
             "findings": [finding.to_dict() for finding in self.findings],
             "layers": {name: plain(asdict(stats)) for name, stats in self.layers.items()},
         }

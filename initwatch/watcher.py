@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from initwatch.announce import announce, say
-from initwatch.capture import ranks
-from initwatch.capture.optimizers import as_optimizers
-from initwatch.capture.recorder import Recorder
-from initwatch.capture.refusals import Unmeasurable
-from initwatch.capture.schedule import Schedule
-from initwatch.capture.survey import Patterns, Survey
+from initwatch.capture import distributed
+from initwatch.capture.loop.optimizers import as_optimizers
+from initwatch.capture.loop.recorder import Recorder
+from initwatch.capture.loop.schedule import Schedule
+from initwatch.capture.model.index import ModelIndex, Patterns
+from initwatch.capture.model.unsupported import Unmeasurable
 from initwatch.display.text import printable
 from initwatch.findings import SEVERITIES, Finding, Severity
 from initwatch.logbook import Logbook
@@ -70,7 +70,7 @@ class Watcher:
         rules: RulesOption = None,
     ) -> None:
         is_deepspeed = any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__)
-        survey, schedule = Survey(model, include, exclude), Schedule(every)
+        model_index, schedule = ModelIndex(model, include, exclude), Schedule(every)
         optimizers = [] if is_deepspeed else as_optimizers(optimizer)  # its own are not torch's
         check_stop_on(stop_on)
         if isinstance(start_step, bool) or not isinstance(start_step, int) or start_step < 0:
@@ -86,8 +86,10 @@ class Watcher:
         self._latest_detailed: StepRecord | None = None
         self._notes: list[str] = []
         self._closed = False
-        self._logbook = Logbook(log_dir, writer, list(survey.parts), start_step, self.note, writes=ranks.rank() == 0)
-        self.recorder = Recorder(survey, optimizers, scaler, schedule, start_step, self, histograms=histograms)
+        self._logbook = Logbook(
+            log_dir, writer, list(model_index.modules), start_step, self.note, writes=distributed.rank() == 0
+        )
+        self.recorder = Recorder(model_index, optimizers, scaler, schedule, start_step, self, histograms=histograms)
         self.recorder.start()
         if is_deepspeed:
             self.fail(Unmeasurable("DeepSpeed"))
@@ -161,7 +163,7 @@ class Watcher:
             for finding in news:
                 announce(finding)
             if is_first and not any(finding.is_alarm and finding.is_active for finding in findings):
-                say(logging.INFO, _all_clear(record, is_fresh=self.engine.is_fresh))
+                say(logging.INFO, _all_clear(record, is_fresh=self.engine.history.is_fresh))
         if self._stop_on is not None:
             self._stop_for = first_reaching(findings, self._stop_on)
         scalars = self._logbook.write(record, findings, self._notes, findings_changed=is_first or findings != known)

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import initwatch
-from initwatch.capture.schedule import Schedule
+from initwatch.capture.loop.schedule import Schedule
 
 
 def watched(model, steps, lr=0.01, **options):
@@ -126,7 +126,7 @@ def test_a_fault_of_its_own_detaches_and_leaves_training_going(monkeypatch, capl
     before = footprint(model, optimizer)
     watcher = initwatch.watch(model, optimizer, every=1)
     train(model, optimizer, 2)
-    monkeypatch.setattr("initwatch.capture.summary.figures", None)
+    monkeypatch.setattr("initwatch.capture.stats.summary.figures", None)
     assert len(train(model, optimizer, 3)) == 3
     assert footprint(model, optimizer) == before
     assert caplog.text.count("Watching stopped") == 1
@@ -218,7 +218,7 @@ def test_a_bad_run_raises(function, run, error, words):
 
 
 def test_too_many_layers_are_refused(monkeypatch):
-    monkeypatch.setattr("initwatch.capture.survey.MAX_LAYERS", 4)
+    monkeypatch.setattr("initwatch.capture.model.index.MAX_LAYERS", 4)
     with pytest.raises(ValueError, match="include="):
         initwatch.watch(mlp(5))
     assert watched(mlp(5), 1, include=["0", "2"]).report().ok

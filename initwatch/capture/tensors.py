@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from initwatch.capture import torch_private
+from initwatch.capture import compat
 
 RUN_LENGTH = 16
-
-Subject = TypeVar("Subject")
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -40,8 +38,8 @@ def is_readable(tensor: Tensor) -> bool:
     return (
         (tensor.is_floating_point() or tensor.is_complex())
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta or torch_private.is_transformed(tensor))
-        and (type(tensor) is Tensor or not torch_private.is_wrapper_subclass(tensor))
+        and not (tensor.is_nested or tensor.is_meta or compat.is_transformed(tensor))
+        and (type(tensor) is Tensor or not compat.is_wrapper_subclass(tensor))
         and tensor.numel() > 0
     )
 
@@ -89,48 +87,3 @@ def sample(tensor: Tensor, size: int) -> Tensor:
         return values
     stride = (values.numel() // size | 1) * RUN_LENGTH  # odd, so that it visits all of a matrix's columns
     return in_memory_order(values).unfold(0, RUN_LENGTH, stride)
-
-
-def on_gradient(
-    tensor: Tensor, callback: Callable[[Subject, Tensor], None], subject: Subject, sources: Sequence[Any] = ()
-) -> None:
-    """Call back with `subject` and the gradient of `tensor` as it is now, whatever is done to it in place later.
-
-    `sources` are the arguments that it was computed from.
-    """
-    base = torch_private.base(tensor)
-    if base is None or base.grad_fn is None or base.numel() != tensor.numel():
-        _on_node(tensor, callback, subject)
-    elif not any(s is base or (isinstance(s, Tensor) and torch_private.base(s) is base) for s in sources):
-        # A change in place drops a view's own node from the graph. Nothing else uses this base, so it can stand in.
-        _on_node(base, callback, subject)
-    else:
-        # Others may use the base too, so it is only the second choice.
-        def once(answered: list[int], gradient: Tensor) -> None:
-            if answered[0] != torch_private.backward_id():
-                answered[0] = torch_private.backward_id()
-                callback(subject, gradient)
-
-        latest_pass = [-1]
-        _on_node(tensor, once, latest_pass)
-        _on_node(base, once, latest_pass)
-
-
-def _on_node(tensor: Tensor, callback: Callable[[Subject, Tensor], None], subject: Subject) -> None:
-    node = tensor.grad_fn
-    if node is not None:
-        node.register_prehook(_Hook(callback, subject, tensor.output_nr))
-
-
-class _Hook:
-    """One object where a closure would be five: thousands of layers' hooks set off Python's garbage collector."""
-
-    __slots__ = ("callback", "position", "subject")
-
-    def __init__(self, callback: Callable[[Any, Tensor], None], subject: Any, position: int) -> None:
-        self.callback, self.subject, self.position = callback, subject, position
-
-    def __call__(self, gradients: Sequence[Tensor | None]) -> None:
-        gradient = gradients[self.position]
-        if gradient is not None:
-            self.callback(self.subject, gradient)

@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from initwatch.announce import say
-from initwatch.capture import ranks
-from initwatch.capture.refusals import Unmeasurable
-from initwatch.capture.schedule import Schedule
+from initwatch.capture import distributed
+from initwatch.capture.loop.schedule import Schedule
+from initwatch.capture.model.unsupported import Unmeasurable
 from initwatch.display.text import printable
 from initwatch.findings import Finding, Severity
 from initwatch.integrations.spawn import Address
@@ -96,12 +96,12 @@ class WatchesTrainer:
 
     def _repair(self, model: nn.Module, run: Any, optimizers: Any) -> None:
         try:
-            preflight = Preflight(model, run, optimizers, **self._selection, together=ranks.is_distributed())
+            preflight = Preflight(model, run, optimizers, **self._selection, together=distributed.is_distributed())
             self.repair = repair(preflight, dry_run=False, may_redraw_trained=False)
         except Exception as error:
             say(logging.WARNING, f"fix=True could not run, and training goes on unchanged: {error!r}", error)
             return
-        if self.repair.code and ranks.rank() == 0:
+        if self.repair.code and distributed.rank() == 0:
             fault = next(finding for finding in self.repair.before.findings if finding.cause == "init")
             say(
                 logging.WARNING, f"{printable(fault.message)}\n{printable(self.repair.message)}\n\n{self.repair.code}\n"

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from initwatch.capture import torch_private
-from initwatch.capture.refusals import Unmeasurable
-from initwatch.capture.shadow import do_nothing
+from initwatch.capture import compat
+from initwatch.capture.model.unsupported import Unmeasurable
+from initwatch.capture.replay.sandbox import do_nothing
 from initwatch.integrations.base import WatchesTrainer
 from initwatch.integrations.spawn import Parcel, without_undo
 
@@ -41,12 +41,12 @@ class InitWatchCallback(WatchesTrainer, _Callback):
     _step = 0
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        step, destination = torch_private.lightning_step(trainer), self._destination or _destination(trainer)
+        step, destination = compat.lightning_step(trainer), self._destination or _destination(trainer)
         watcher = self._attach(pl_module, trainer.optimizers, step, destination, _refusal(trainer, pl_module))
         others = [logger for logger in trainer.loggers if not isinstance(logger, _TENSORBOARD_LOGGERS)]
         watcher.on_scalars = partial(_log_to, others)
         self._must_repair = self._wants_repair(step)
-        if torch_private.is_compiled_function(pl_module.training_step):
+        if compat.is_compiled_function(pl_module.training_step):
             self._compiled_step = pl_module.training_step
             pl_module.training_step = watcher.track(pl_module.training_step)
 
@@ -55,7 +55,7 @@ class InitWatchCallback(WatchesTrainer, _Callback):
             self._must_repair = False
             self._repair(pl_module, partial(self._loss, trainer, pl_module, batch, batch_idx), trainer.optimizers)
         if self._watcher is not None:
-            self._step = torch_private.lightning_step(trainer)
+            self._step = compat.lightning_step(trainer)
             self._watcher.recorder.seek(self._step)
             self._watcher.observe(batch=batch)
 
@@ -75,7 +75,7 @@ class InitWatchCallback(WatchesTrainer, _Callback):
         if self._compiled_step is not None:
             pl_module.training_step, self._compiled_step = self._compiled_step, None
         results = {"_findings": self._findings, "_report": self._report, "repair": without_undo(self.repair)}
-        torch_private.send_to_launching_process(trainer, Parcel(self._address, results))
+        compat.send_to_launching_process(trainer, Parcel(self._address, results))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
@@ -105,7 +105,7 @@ class InitWatchCallback(WatchesTrainer, _Callback):
 def _refusal(trainer: Any, pl_module: Any) -> Unmeasurable | None:
     if "DeepSpeed" in type(trainer.strategy).__name__:
         return Unmeasurable("DeepSpeed")
-    if torch_private.is_compiled_function(pl_module.training_step) and not pl_module.automatic_optimization:
+    if compat.is_compiled_function(pl_module.training_step) and not pl_module.automatic_optimization:
         # Running it again would step its optimizers.
         return Unmeasurable("a compiled training_step that optimises manually", "one that calls compiled networks can")
     return None

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from initwatch.capture import ranks, torch_private
-from initwatch.capture.calls import copied
-from initwatch.capture.refusals import Unmeasurable
+from initwatch.capture import compat, distributed
+from initwatch.capture.model.unsupported import Unmeasurable
+from initwatch.capture.replay.calls import copied
 from initwatch.findings import Finding
 from initwatch.integrations.base import WatchesTrainer
 
@@ -39,12 +39,12 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
         destination = {"log_dir": os.path.join(runs, self._run_name)}
         refusal = Unmeasurable("DeepSpeed") if args.deepspeed else None
         passes = self._attach(model, optimizer, state.global_step, destination, refusal).recorder.passes
-        must_repair, is_in_train = self._wants_repair(state.global_step), torch_private.is_running(Trainer.train)
+        must_repair, is_in_train = self._wants_repair(state.global_step), compat.is_running(Trainer.train)
 
         def before_call(inputs: Any, keywords: Any) -> None:
             """Callbacks are neither shown the batch nor told of an exception, so both are learnt from the model."""
             nonlocal must_repair
-            if is_in_train and torch_private.backward_id() == -1 and not torch_private.is_running(Trainer.train):
+            if is_in_train and compat.backward_id() == -1 and not compat.is_running(Trainer.train):
                 self._detach()
                 return
             if must_repair:
@@ -62,7 +62,7 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
         stop = self._end_step(state.global_step - 1)
         if (findings := self.findings) != self._saved:
             self._saved, state.stateful_callbacks[STATE_KEY] = findings, {**self._state(), "run": self._run_name}
-        if self._stop_on is not None and ranks.is_distributed():
+        if self._stop_on is not None and distributed.is_distributed():
             votes = torch.tensor(float(stop), device=args.device)
             torch.distributed.all_reduce(votes)
             stop = bool(votes)

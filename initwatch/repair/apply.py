@@ -7,16 +7,16 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from initwatch.capture.survey import Survey
+from initwatch.capture.model.index import ModelIndex
 from initwatch.capture.tensors import is_sharded
-from initwatch.repair.edits import Edit
+from initwatch.planning.edits import Edit
 
 
 class Editor:
     """The tensors stay the same objects, so optimizers and ties stay valid."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._tensors = {name: tensor for name, _, tensor in survey.named_tensors()}
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._tensors = {name: tensor for name, _, tensor in model_index.named_tensors()}
         self._originals: dict[str, Tensor] = {}
 
     @property

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from initwatch.capture import operations, torch_private
-from initwatch.capture.calls import Call
-from initwatch.capture.operations import Operation
-from initwatch.capture.shadow import shadowed
-from initwatch.capture.survey import Survey
-from initwatch.graph import Graph
-from initwatch.repair.edits import Edit, normal
-from initwatch.repair.plans import Plan
+from initwatch.analysis.graph import Graph
+from initwatch.capture import compat
+from initwatch.capture.model.index import ModelIndex
+from initwatch.capture.replay.calls import Call
+from initwatch.capture.replay.sandbox import sandboxed
+from initwatch.capture.trace import operations
+from initwatch.capture.trace.operations import Operation
+from initwatch.planning.edits import Edit, normal
+from initwatch.planning.plans import Plan
 
 ACTIVATED_SIZE = 1.4
 """What He initialisation gives a ReLU's input. It is also past the part of GELU and SiLU that shrinks a signal."""
@@ -51,14 +52,14 @@ class _Leveller(TorchFunctionMode):
         return self._key(value) in self._targets
 
     def _key(self, value: Any) -> int:
-        base = torch_private.base(value) if isinstance(value, Tensor) else None
+        base = compat.base(value) if isinstance(value, Tensor) else None
         return id(value if base is None else base)
 
 
-def rescaled(survey: Survey, call: Call, graph: Graph, plan: Plan) -> Plan:
+def rescaled(model_index: ModelIndex, call: Call, graph: Graph, plan: Plan) -> Plan:
     """`plan`, which the model must hold now, with each matrix's scale set by what it does to the batch."""
-    with shadowed(survey, copy_weights=True), torch.no_grad():
-        tensors = {name: tensor for name, _, tensor in survey.named_tensors()}
+    with sandboxed(model_index, copy_weights=True), torch.no_grad():
+        tensors = {name: tensor for name, _, tensor in model_index.named_tensors()}
         targets = {e.name: size for e in plan.edits if e.std and (size := _target(graph, e))}
         leveller = _Leveller({id(tensors[name]): (name, tensors[name], size) for name, size in targets.items()})
         with call.again() as (args, kwargs), leveller:

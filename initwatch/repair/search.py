@@ -13,18 +13,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
-from initwatch.capture.shadow import forked_randomness, seed_generators
-from initwatch.capture.survey import Patterns, Survey
+from initwatch.capture.model.index import ModelIndex, Patterns
+from initwatch.capture.replay.sandbox import forked_randomness, seed_generators
 from initwatch.dataflow import DRAWN_ROLES
 from initwatch.findings import Finding
+from initwatch.planning.code import code_for
+from initwatch.planning.plans import Plan, Planner
+from initwatch.planning.schemes import SCHEMES, Schemes, Style
 from initwatch.preflight import Preflight
 from initwatch.records import StepRecord
 from initwatch.repair.apply import Editor
-from initwatch.repair.code import code_for
-from initwatch.repair.plans import Plan, Planner
 from initwatch.repair.rescale import rescaled
 from initwatch.repair.result import Repair
-from initwatch.repair.schemes import SCHEMES, Schemes, Style
 from initwatch.report import Report
 from initwatch.rules.options import RulesOption
 
@@ -82,7 +82,7 @@ def initialize(
     schemes = Schemes(graph, Style(scheme, distribution, mode))
     matrices = (w for w in graph.weights.values() if w.role in DRAWN_ROLES and w.trainable)
     edits = list(schemes.with_companions(schemes.edit(w) for w in matrices if w.layer in graph.selected))
-    editor = Editor(preflight.survey)
+    editor = Editor(preflight.model_index)
     try:
         with _common_stream(preflight):
             editor.apply(edits)
@@ -101,8 +101,8 @@ def _is_replicated(model: object) -> bool:
 @contextmanager
 def _common_stream(preflight: Preflight) -> Iterator[None]:
     """Ranks are often seeded apart, and must still draw the same weights."""
-    model = preflight.survey.model
-    if not (_is_replicated(model) or preflight.survey.is_sharded()):
+    model = preflight.model_index.model
+    if not (_is_replicated(model) or preflight.model_index.is_sharded()):
         yield
         return
     seed = preflight.agree(lambda: int(torch.randint(1 << 62, (), device="cpu")))
@@ -119,10 +119,10 @@ def repair(preflight: Preflight, *, dry_run: bool, may_redraw_trained: bool) -> 
 class _Search:
     def __init__(self, preflight: Preflight, on_pass: Callable[[], object]) -> None:
         self._preflight, self._on_pass = preflight, on_pass
-        self._editor = Editor(preflight.survey)
+        self._editor = Editor(preflight.model_index)
         self._record = self._measure()
         self._before = preflight.judge(self._record)
-        with forked_randomness(preflight.survey.model):
+        with forked_randomness(preflight.model_index.model):
             self._seed = preflight.agree(lambda: int(torch.randint(1 << 62, (), device="cpu")))
         self._tried: set[tuple[Any, ...]] = set()
 
@@ -130,7 +130,7 @@ class _Search:
         before = self._before
         fault = _init_fault(before)
         if fault is None or self._record.dataflow is None:
-            return Repair(f"Changed nothing: {_why_not(before, self._preflight.survey)}", before, before)
+            return Repair(f"Changed nothing: {_why_not(before, self._preflight.model_index)}", before, before)
         symptoms = {fault.rule, *(consequence.rule for consequence in fault.consequences)}
         planner = Planner(self._record.dataflow.graph, symptoms, self._preflight.rules.limits)
         try:
@@ -177,16 +177,16 @@ class _Search:
         drawn = list(plans)
         yield from drawn
         preflight = self._preflight
-        if self._record.dataflow is not None and not preflight.survey.is_sharded():
+        if self._record.dataflow is not None and not preflight.model_index.is_sharded():
             for plan in drawn[:2]:
                 self._hold(plan)
-                level = partial(rescaled, preflight.survey, preflight.call(), self._record.dataflow.graph, plan)
+                level = partial(rescaled, preflight.model_index, preflight.call(), self._record.dataflow.graph, plan)
                 yield replace(preflight.agree(level), is_targeted=False)
 
     def _hold(self, plan: Plan) -> None:
         self._editor.restore()
         # A seed of its own makes the draw repeatable and the same on every rank, and leaves the run's stream alone.
-        model = self._preflight.survey.model
+        model = self._preflight.model_index.model
         with forked_randomness(model):
             seed_generators(model, self._seed)
             self._editor.apply(plan.edits)
@@ -207,9 +207,9 @@ def _is_sound(report: Report, before: Report) -> bool:
     return bool(report.layers) and all(f.rule in others and f.cause != "init" for f in report.findings if f.is_alarm)
 
 
-def _why_not(report: Report, survey: Survey) -> str:
+def _why_not(report: Report, model_index: ModelIndex) -> str:
     alarm = next((finding for finding in report.findings if finding.is_alarm), None)
     if alarm is None:
-        is_whole = len(survey.selected) == len(survey.parts)
+        is_whole = len(model_index.selected) == len(model_index.modules)
         return "the initialisation is sound." if is_whole else "no fault shows in the selected layers."
     return f"the cause is {alarm.cause}, not the initialisation. {alarm.message}"

@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-from collections import deque
+import linecache
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from initwatch.findings import SEVERITIES, Finding
 from initwatch.records import StepRecord
-from initwatch.rules.advice import advice_for_init
-from initwatch.rules.catalogue import Rule
+from initwatch.rules.context import History, RuleContext
 from initwatch.rules.options import Rules
-from initwatch.rules.situation import Pulse, Situation, pulse_of
-from initwatch.rules.thresholds import SETTLING_RECORDS
+from initwatch.rules.rule import Outcome, Rule
+from initwatch.rules.start.advice import advice_for_init
 
-OPENING_PULSES, RECENT_PULSES = 8, 6
+NEEDS_DATAFLOW = ("start", "traced")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Fault:
+    """A root cause, with the rules that found it and its consequences."""
+
     finding: Finding
+    rules: list[Rule]
     firing: set[Rule] = field(default_factory=set)
-    """Its own rule and those of its consequences, while they still fire."""
-    rules: set[Rule] = field(default_factory=set)
+    """Those of `rules` that still fire."""
+
+    def leads_to(self, outcome: Outcome | None) -> bool:
+        is_alarm = self.finding.is_active and self.finding.is_alarm
+        return is_alarm and any(outcome in rule.leads_to for rule in self.rules)
 
 
 class Engine:
+    """Judges records in order, and remembers what it has found."""
+
     def __init__(
         self,
         rules: Rules,
@@ -35,15 +42,10 @@ class Engine:
         thresholds: Mapping[str, Any] | None = None,
         on_rule_error: Callable[[str], None] | None = None,
     ) -> None:
-        self.is_fresh = is_fresh
-        self._rules, self._limits = list(rules.active), replace(rules.limits, **(thresholds or {}))
+        self.history = History(replace(rules.limits, **(thresholds or {})), is_fresh)
+        self._rules = sorted(rules.active, key=lambda rule: rule.rank)
         self._on_rule_error = on_rule_error
         self._faults: list[_Fault] = []
-        self._first: StepRecord | None = None
-        self._opening: list[Pulse] = []
-        self._recent: deque[Pulse] = deque(maxlen=RECENT_PULSES)
-        self._peak_update = self._peak_ratio = 0.0
-        self._lowest_loss: float | None = None
 
     @property
     def findings(self) -> list[Finding]:
@@ -52,115 +54,125 @@ class Engine:
 
     @property
     def wants_dataflow(self) -> bool:
-        """An alarm about the start can only be cleared by tracing again."""
-        return any(rule.when in ("init", "dataflow") for fault in self._faults for rule in fault.firing)
+        """Whether an alarm is active that can only be cleared by tracing again."""
+        return any(rule.when in NEEDS_DATAFLOW for fault in self._faults for rule in fault.firing)
 
     def remember(self, findings: list[Finding]) -> None:
         """Take over a checkpoint's findings. Those still active clear if their rule is found not to fire."""
         for finding in findings:
             names = {finding.rule, *(consequence.rule for consequence in finding.consequences)}
-            rules = {rule for rule in self._rules if rule.name in names}
-            self._faults.append(_Fault(finding, set(rules) if finding.is_active else set(), rules))
+            rules = [rule for rule in self._rules if rule.name in names]
+            self._faults.append(_Fault(finding, rules, set(rules) if finding.is_active else set()))
 
     def judge(self, record: StepRecord) -> list[Finding]:
-        """Returns what is news: new findings, those that have cleared, and errors that follow from known faults."""
-        situation = self._situation(record)
-        is_first = situation.first is situation.record
-        fired: dict[Rule, Finding] = {}
-        for rule in [rule for rule in self._rules if self._applies(rule, situation)]:
-            finding = self._run(rule, situation)
-            known = next((fault for fault in self._faults if rule in fault.firing), None)
-            if finding is None and known is not None:
-                known.firing.discard(rule)
-            elif finding is not None and known is None and (is_first or rule.when not in ("init", "dataflow")):
-                page = None if rule.when == "own" else f"docs/rules/{rule.name}.md"
-                fired[rule] = replace(finding, step=record.step, page=page)
-        fresh: list[_Fault] = []
-        errors = [error for rule, finding in fired.items() if (error := self._file(rule, finding, fresh))]
-        for fault in fresh:
-            if fault.finding.cause == "init" and not fault.finding.advice and situation.record.dataflow is not None:
+        """Returns what is news: findings that are new, have cleared or have become graver."""
+        context = self.history.add(record)
+        before = {fault: fault.finding for fault in self._faults}
+        fired = self._fire([rule for rule in self._rules if self._applies(rule, context)], context)
+        unexplained = {rule.symptom_of for rule, finding in fired.items() if finding.is_alarm} - {None}
+        unexplained = {outcome for outcome in unexplained if not any(f.leads_to(outcome) for f in self._faults)}
+        suspects = [rule for rule in self._rules if rule.when == "suspect" and unexplained.intersection(rule.leads_to)]
+        if suspects and not any(rule.symptom_of is None and finding.is_alarm for rule, finding in fired.items()):
+            fired |= list(self._fire(suspects, context).items())[:1]
+        for rule in sorted(fired, key=lambda rule: rule.rank):
+            self._file(rule, fired[rule])
+        for fault in self._faults:
+            finding = fault.finding
+            if fault not in before and finding.cause == "init" and not finding.advice and record.dataflow is not None:
                 symptoms = {rule.name for rule in fault.rules}
-                fault.finding = replace(
-                    fault.finding, advice=advice_for_init(situation, symptoms, fault.finding.layers)
-                )
-        cleared = [fault for fault in self._faults if fault.finding.is_active and not fault.firing]
-        for fault in cleared:
-            fault.finding = replace(fault.finding, cleared_step=record.step)
-        return [fault.finding for fault in fresh] + errors + [fault.finding for fault in cleared]
+                fault.finding = replace(finding, advice=advice_for_init(context, symptoms, finding.layers))
+            elif finding.is_active and not fault.firing and not (finding.is_alarm and context.is_failing):
+                fault.finding = replace(finding, cleared_step=record.step)
+        return [news for fault in self._faults if (news := _news(before.get(fault), fault.finding))]
 
-    def _situation(self, record: StepRecord) -> Situation:
-        if self._first is None:
-            self._first = record
-        elif record.dataflow is not None and self._first.dataflow is not None:
-            # What has been trained since the start is still the start's responsibility.
-            then = self._first.dataflow.weights
-            weights = {n: replace(w, trained=then.get(n, w).trained) for n, w in record.dataflow.weights.items()}
-            record = replace(record, dataflow=replace(record.dataflow, weights=weights))
-        if record.detailed:
-            pulse = pulse_of(record, self._first.dataflow.graph if self._first.dataflow else None)
-            self._recent.append(pulse)
-            self._opening += [pulse][: OPENING_PULSES - len(self._opening)]
-            self._peak_update = max(self._peak_update, pulse.update or 0.0)
-            self._peak_ratio = max(self._peak_ratio, pulse.largest_update_ratio or 0.0)
-            if pulse.loss is not None and len(self._recent) > SETTLING_RECORDS:
-                self._lowest_loss = min(pulse.loss, pulse.loss if self._lowest_loss is None else self._lowest_loss)
-        history = self._opening, list(self._recent), self._peak_update, self._peak_ratio, self._lowest_loss
-        return Situation(record, self._first, self._limits, self.is_fresh, *history)
-
-    def _applies(self, rule: Rule, situation: Situation) -> bool:
-        record = situation.record
-        if rule.when in ("init", "dataflow"):
+    def _applies(self, rule: Rule, context: RuleContext) -> bool:
+        record = context.record
+        if rule.when in NEEDS_DATAFLOW:
             follows_up = any(rule in fault.firing for fault in self._faults) and record.origin is None
-            starts = situation.first is record and (situation.is_fresh or rule.when == "dataflow")
+            starts = context.first is record and (context.is_fresh or rule.when == "traced")
             return record.dataflow is not None and (starts or follows_up)
         if rule.when == "later":
-            return record.detailed and situation.first is not record and record.origin is None
-        return bool(record.layers) if rule.when == "own" else rule.when == "always" or record.detailed
+            return record.detailed and context.first is not record and record.origin is None
+        return {"recorded": True, "detailed": record.detailed, "user": bool(record.layers)}.get(rule.when, False)
 
-    def _run(self, rule: Rule, situation: Situation) -> Finding | None:
+    def _fire(self, rules: list[Rule], context: RuleContext) -> dict[Rule, Finding]:
+        """Run the rules, and return the findings that are not known yet or that have become graver."""
+        fired = {}
+        for rule in rules:
+            finding = self._run(rule, context)
+            known = next((fault for fault in self._faults if rule in fault.firing), None)
+            if finding is None:
+                if known is not None:
+                    known.firing.discard(rule)
+            elif known is None or _gravity(finding) > _gravity(known.finding):
+                fired[rule] = _completed(finding, rule, context.record.step)
+        return fired
+
+    def _run(self, rule: Rule, context: RuleContext) -> Finding | None:
         try:
-            finding = rule.check(situation)
+            finding = rule.check(context)
             if finding is not None and not isinstance(finding, Finding):
                 raise TypeError(f"a rule must return a Finding or None, not {type(finding).__name__}")
         except Exception as error:
-            if rule.when != "own" or self._on_rule_error is None:
+            if rule.when != "user" or self._on_rule_error is None:
                 raise
             self._rules.remove(rule)
             self._on_rule_error(f"The rule {rule.name} raised {error!r} and was switched off.")
             return None
         return finding
 
-    def _file(self, rule: Rule, finding: Finding, fresh: list[_Fault]) -> Finding | None:
-        """Put a finding under the fault that accounts for it. Returns it if it is an error that must be told apart."""
-        active = (fault for fault in self._faults if fault.finding.is_active and fault.finding.is_alarm)
-        fault = next((fault for fault in active if _accounts_for(fault.finding, rule, finding)), None)
-        if fault is None:
-            again = (f for f in self._faults if rule in f.rules and _is_same(f.finding, finding))
-            fault = next(again, None)
-        if fault is None:
-            fresh.append(_Fault(finding, {rule}, {rule}))
-            self._faults.append(fresh[-1])
-            return None
-        is_new = all(known.name != rule.name for known in fault.rules)
-        fault.rules.add(rule)
-        fault.firing.add(rule)
+    def _file(self, rule: Rule, finding: Finding) -> None:
+        """Put a finding under the fault that accounts for it, or make it a fault of its own."""
+        candidates = (
+            *(fault for fault in self._faults if rule in fault.firing),
+            *(fault for fault in self._faults if _accounts_for(fault, rule, finding)),
+            *(fault for fault in self._faults if rule in fault.rules and _has_come_back(fault.finding, finding)),
+        )
+        if not candidates:
+            # A suspect is borne out by its symptoms, so it lasts as long as they do.
+            self._faults.append(_Fault(finding, [rule], set() if rule.when == "suspect" else {rule}))
+            return
+        fault = candidates[0]
         leader = replace(fault.finding, cleared_step=None)
-        if is_new:
-            finding = replace(finding, cause=leader.cause, advice=())
-            severity = max(leader.severity, finding.severity, key=SEVERITIES.index)
-            leader = replace(leader, severity=severity, consequences=(*leader.consequences, finding))
-        fault.finding = leader
-        return finding if is_new and finding.rule == "non-finite" and fault not in fresh else None
+        if all(known.name != rule.name for known in fault.rules):
+            consequence = replace(finding, cause=leader.cause, advice=())
+            leader = replace(leader, consequences=(*leader.consequences, consequence))
+        elif rule is fault.rules[0] and _gravity(finding) > _gravity(leader):
+            leader = replace(finding, step=leader.step, consequences=leader.consequences)
+        fault.finding = replace(leader, severity=max(leader.severity, finding.severity, key=SEVERITIES.index))
+        fault.rules += [rule] * (rule not in fault.rules)
+        fault.firing.add(rule)
 
 
-def _accounts_for(leader: Finding, rule: Rule, finding: Finding) -> bool:
-    if rule.when == "own":
-        return False
-    if rule.is_symptom or (leader.rule, finding.rule) == ("non-finite", "precision"):
-        return True
-    return finding.cause == leader.cause == "init"
+def _completed(finding: Finding, rule: Rule, step: int) -> Finding:
+    """With what the engine fills in. A built-in rule may date its finding to an earlier step."""
+    path, _, line = (finding.source or "").rpartition(":")
+    return replace(
+        finding,
+        step=step if rule.when == "user" else finding.step or step,
+        page=None if rule.when == "user" else f"initwatch/pages/{rule.name}.md",
+        source_line=linecache.getline(path, int(line)).strip() or None if line.isdigit() else None,
+    )
 
 
-def _is_same(old: Finding, new: Finding) -> bool:
+def _gravity(finding: Finding) -> int:
+    return SEVERITIES.index(finding.severity)
+
+
+def _accounts_for(fault: _Fault, rule: Rule, finding: Finding) -> bool:
+    """A symptom follows from a fault that leads to it, and all faults of the start are one."""
+    if finding.cause == fault.finding.cause == "init" and all(own.when != "user" for own in (rule, *fault.rules)):
+        return fault.finding.is_active
+    return fault.leads_to(rule.symptom_of)
+
+
+def _has_come_back(old: Finding, new: Finding) -> bool:
     """A fault that comes and goes is reopened, not announced each time."""
     return (old.rule, old.cause, old.severity) == (new.rule, new.cause, new.severity)
+
+
+def _news(old: Finding | None, new: Finding) -> Finding | None:
+    if old is None or (old.is_active and not new.is_active):
+        return new
+    errors = (finding for finding in new.consequences[len(old.consequences) :] if finding.severity == "error")
+    return next(errors, new if _gravity(new) > _gravity(old) else None)

@@ -8,8 +8,9 @@ from functools import partial
 
 from initwatch.findings import Finding
 from initwatch.records import StepRecord
-from initwatch.rules.catalogue import NAMES, RULES, Rule
-from initwatch.rules.situation import Situation
+from initwatch.rules.catalogue import NAMES, RULES
+from initwatch.rules.context import RuleContext
+from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.thresholds import Thresholds
 
 UserRule = Callable[[StepRecord], Finding | None]
@@ -51,11 +52,13 @@ def as_rules(option: RulesOption) -> Rules:
 
 
 def _as_rule(function: UserRule) -> Rule:
-    return Rule(getattr(function, "__name__", repr(function)), partial(_apply, function), "own")
+    return Rule(
+        getattr(function, "__name__", repr(function)), partial(_apply, function), "user", Rank.USER, leads_to=()
+    )
 
 
-def _apply(function: UserRule, situation: Situation) -> Finding | None:
-    return function(situation.record)
+def _apply(function: UserRule, context: RuleContext) -> Finding | None:
+    return function(context.record)
 
 
 def _require_known(argument: str, names: Iterable[str], known: Iterable[str]) -> None:

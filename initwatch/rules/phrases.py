@@ -6,9 +6,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from initwatch.analysis.graph import Stage
 from initwatch.dataflow import Node, Weight
 from initwatch.findings import Advice, Cause
-from initwatch.graph import Stage
 from initwatch.records import StepRecord
 
 ACTIVATION_NAMES = {

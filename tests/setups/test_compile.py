@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import initwatch
-from initwatch.capture.passes import Passes
+from initwatch.capture.loop.passes import Passes
 
 QUICK = {"backend": "aot_eager", "fullgraph": True}
 INDUCTOR = {"backend": "inductor", "fullgraph": True}

@@ -1,0 +1,1 @@
+"""Questions about a dataflow. Free of torch."""

@@ -1,0 +1,98 @@
+"""Walks the autograd graph, and listens for gradients on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from initwatch.capture import compat
+
+Subject = TypeVar("Subject")
+
+UNWIND_EVERY = 31
+"""A prime, so that it does not fall into step with the operations of a recurrent cell."""
+_touched = count()
+
+
+def node_of(tensor: Tensor) -> Any:
+    """`tensor.grad_fn`, for code that asks it of many tensors in one graph."""
+    return _safe_to_free(tensor.grad_fn)
+
+
+def nodes_above(roots: Iterable[Any], descend: Callable[[Any], bool] = lambda node: True) -> Iterator[Any]:
+    """The given nodes and those that a backward pass would run after them, nearest first.
+
+    The walk does not go past a node for which `descend`, asked once the node has been yielded, is false.
+    """
+    found = dict.fromkeys(root for root in roots if root is not None)
+    pending = list(found)
+    for node in pending:
+        yield node
+        for above, _ in node.next_functions if descend(node) else ():
+            if above is not None and above not in found:
+                found[above] = None
+                pending.append(_safe_to_free(above))
+
+
+def leaves(roots: Iterable[Tensor]) -> list[Tensor]:
+    """The tensors that a backward pass from `roots` would give a gradient to."""
+    return [node.variable for node in nodes_above(map(node_of, roots)) if hasattr(node, "variable")]
+
+
+def _safe_to_free(node: Any) -> Any:
+    """Keep a long graph from overflowing the C stack when it is freed.
+
+    torch frees nodes in a loop, but recursively once Python has seen them. Python in turn puts off freeing containers
+    that are nested too deeply. So every now and then, a node is made to hold its parents in a tuple.
+    """
+    if node is not None and not next(_touched) % UNWIND_EVERY:
+        node.metadata["initwatch.parents"] = node.next_functions
+    return node
+
+
+def on_gradient(
+    tensor: Tensor, callback: Callable[[Subject, Tensor], None], subject: Subject, sources: Sequence[Any] = ()
+) -> None:
+    """Call back with `subject` and the gradient of `tensor` as it is now, whatever is done to it in place later.
+
+    `sources` are the arguments that it was computed from.
+    """
+    base = compat.base(tensor)
+    if base is None or base.grad_fn is None or base.numel() != tensor.numel():
+        _on_node(tensor, callback, subject)
+    elif not any(s is base or (isinstance(s, Tensor) and compat.base(s) is base) for s in sources):
+        # A change in place drops a view's own node from the graph. Nothing else uses this base, so it can stand in.
+        _on_node(base, callback, subject)
+    else:
+        # Others may use the base too, so it is only the second choice.
+        def once(answered: list[int], gradient: Tensor) -> None:
+            if answered[0] != compat.backward_id():
+                answered[0] = compat.backward_id()
+                callback(subject, gradient)
+
+        latest_pass = [-1]
+        _on_node(tensor, once, latest_pass)
+        _on_node(base, once, latest_pass)
+
+
+def _on_node(tensor: Tensor, callback: Callable[[Subject, Tensor], None], subject: Subject) -> None:
+    node = node_of(tensor)
+    if node is not None:
+        node.register_prehook(_Hook(callback, subject, tensor.output_nr))
+
+
+class _Hook:
+    """One object where a closure would be five: thousands of layers' hooks set off Python's garbage collector."""
+
+    __slots__ = ("callback", "position", "subject")
+
+    def __init__(self, callback: Callable[[Any, Tensor], None], subject: Any, position: int) -> None:
+        self.callback, self.subject, self.position = callback, subject, position
+
+    def __call__(self, gradients: Sequence[Tensor | None]) -> None:
+        gradient = gradients[self.position]
+        if gradient is not None:
+            self.callback(self.subject, gradient)

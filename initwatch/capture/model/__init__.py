@@ -1,0 +1,1 @@
+"""The model's modules, where the hooks go, and the set-ups that cannot be measured."""

@@ -1,0 +1,1 @@
+"""Running a model again, on a copy of its state."""

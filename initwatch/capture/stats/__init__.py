@@ -1,0 +1,1 @@
+"""Statistics of tensors, and their sums for each layer."""

@@ -1,0 +1,65 @@
+"""A classifier's loss, read from its output and the gradient that comes back: hooks see neither loss nor targets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from initwatch.capture.stats.reducer import StatReducer, read
+from initwatch.records import Logits
+
+MAX_ROWS, MAX_VALUES = 256, 1 << 18
+TARGET_SHARE = 0.4
+"""Softmax minus one-hot has half of its absolute sum in the target's entry; label smoothing takes a little off."""
+
+
+class LogitSample:
+    """Some rows of what may be logits, with the classes last or, as in segmentation, second."""
+
+    def __init__(self, output: Tensor) -> None:
+        self._shape = output.shape
+        self._axes = [axis for axis in dict.fromkeys((output.dim() - 1, 1)) if output.shape[axis] > 1]
+        self._logits = [self._rows(output, axis) for axis in self._axes]
+        self._gradients: list[Tensor] = []
+
+    def take_gradient(self, gradient: Tensor) -> None:
+        self._gradients = [self._rows(gradient.reshape(self._shape), axis) for axis in self._axes]
+
+    def measure(self, reducer: StatReducer) -> Callable[[], Logits | None]:
+        """The result is read later, so that it leaves an accelerator together with the step's other figures."""
+        pairs = zip(self._logits, self._gradients, strict=False)
+        found = [(rows.shape[1], [*map(reducer.number, _cross_entropy(rows, gradient))]) for rows, gradient in pairs]
+        return lambda: next((Logits(classes, read(loss) or 0.0) for classes, (fits, loss) in found if read(fits)), None)
+
+    def _rows(self, tensor: Tensor, axis: int) -> Tensor:
+        values = tensor.detach().movedim(axis, -1)
+        count = values.numel() // values.shape[-1]
+        wanted = min(count, MAX_ROWS, max(MAX_VALUES // values.shape[-1], 8))
+        if wanted == count:
+            return values.reshape(count, -1).to(torch.float32, copy=True)
+        # A golden-ratio stride cannot fall into step with the sequence length.
+        rows = torch.arange(wanted, device=values.device) * (int(count * 0.618) | 1) % count
+        index = []
+        for size in reversed(values.shape[:-1]):
+            index.append(rows % size)
+            rows = rows // size
+        return values[tuple(reversed(index))].float()
+
+
+def _cross_entropy(logits: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether the gradient is that of a cross-entropy, and if so the loss. Nothing here waits for an accelerator."""
+    mass = gradient.abs().sum(1)
+    lowest, targets = gradient.min(1)
+    total = mass.sum()
+    has_targets = (total > 0) & (-lowest.sum() >= TARGET_SHARE * total)
+    if has_targets.is_cpu and not has_targets:
+        return has_targets, total
+    normaliser = logits.logsumexp(1)
+    from_softmax = gradient.sum(1).abs().sum() < 0.05 * total
+    from_log_probabilities = (gradient.max() == 0) & (normaliser.abs().max() < 0.05)
+    # A row without a gradient is padding, unless it is so sure and so right that its gradient underflowed.
+    is_counted = (mass > 0) | (logits.amax(1) - normaliser > -1e-6)
+    losses = (normaliser - logits.gather(1, targets[:, None])[:, 0]).where(mass > 0, 0.0)
+    return has_targets & (from_softmax | from_log_probabilities), losses.sum() / is_counted.sum()

@@ -1,0 +1,1 @@
+"""The dataflow of one forward pass, operation by operation."""

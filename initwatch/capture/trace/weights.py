@@ -1,0 +1,153 @@
+"""Facts about a weight's values: their scale, their symmetry, and whether training has shaped them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from initwatch.capture.model.index import ModuleInfo
+from initwatch.capture.stats.reducer import StatReducer, read
+from initwatch.capture.tensors import is_readable, local_values
+from initwatch.capture.trace.operations import Use
+from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Weight, mostly_trained
+from initwatch.rules.thresholds import FEWEST_ROWS, TRAINED_GAINS, TRAINED_SIGMAS, UNSURE_SIGMAS
+
+SAMPLE_ROWS, SAMPLE_COLUMNS = 128, 1024
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    info: ModuleInfo
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A tensor computed from the model's own tensors alone."""
+
+    sources: tuple[Stored, ...]
+    is_view: bool = True
+    is_linear: bool = True
+    magnitude: Stored | None = None
+
+
+def measure(reducer: StatReducer, stored: Stored, use: Use, derived: Derived) -> Weight:
+    values = local_values(stored.tensor)
+    values = torch.view_as_real(values) if values.is_complex() else values
+    mean, std = _mean_and_std(reducer, values)
+    lowest, highest = map(float, torch.aminmax(values))
+    is_buffer = not isinstance(stored.tensor, torch.nn.Parameter)
+    weight = Weight(
+        stored.name,
+        stored.info.name,
+        "buffer" if is_buffer and use.role in ("other", "shift", "scale") else use.role,
+        tuple(stored.tensor.shape),
+        mean,
+        std,
+        lowest,
+        highest,
+        trainable=stored.tensor.requires_grad,
+        is_buffer=is_buffer,
+        is_narrow=values.element_size() < 4,
+        fan_in=use.fan_in,
+        fan_out=use.fan_out,
+        blocks=use.blocks,
+        unit_axis=_stored_axis(stored.tensor, use, derived),
+        multiplier=1.0 if derived.is_view else None,
+        magnitude=derived.magnitude.name if derived.magnitude else None,
+        padding_row=use.padding_row,
+    )
+    if not derived.is_view and (derived.is_linear or derived.magnitude) and weight.rms > 0:
+        weight = replace(weight, multiplier=math.hypot(*_mean_and_std(reducer, use.tensor)) / weight.rms)
+    if weight.role in MATRIX_ROLES and use.unit_axis is not None and is_readable(use.tensor):
+        rows = use.tensor.detach().movedim(use.unit_axis, 0)
+        others = sorted({1, len(rows) // 2, len(rows) - 1})
+        weight = replace(weight, identical_units=len(rows) > 3 and all(rows[0].equal(rows[i]) for i in others))
+    if weight.role in DRAWN_ROLES and not (weight.identical_units or weight.is_constant):
+        weight = replace(weight, trained=_looks_trained(values))
+    return weight
+
+
+def idle_siblings(reducer: StatReducer, used: dict[str, Weight], everything: Iterable[Stored]) -> dict[str, Weight]:
+    """Weights that did not run, where one that did differs only in its numbering: experts that got no token."""
+    by_pattern = {(_pattern(name), weight.shape): weight for name, weight in used.items() if weight.multiplier == 1}
+    found = {}
+    for stored in everything:
+        twin = by_pattern.get((_pattern(stored.name), tuple(stored.tensor.shape)))
+        if twin is not None and stored.name not in used and is_readable(stored.tensor):
+            use = Use(stored.tensor, twin.role, twin.fan_in, twin.fan_out, twin.unit_axis, twin.blocks)
+            found[stored.name] = replace(measure(reducer, stored, use, Derived((stored,))), like=twin.name)
+    return found
+
+
+def settle_training(weights: dict[str, Weight]) -> dict[str, Weight]:
+    """Vectors, small matrices and some trained large ones look random, so they take after their neighbours.
+
+    `weights` is in order of first use.
+    """
+    matrices = [w for w in weights.values() if w.role in DRAWN_ROLES]
+    trained = [w for w in matrices if w.trained and not w.is_buffer]
+    is_pretrained = mostly_trained(matrices)
+    kin = {(_pattern(weight.name), weight.shape) for weight in trained}
+    settled, is_inside = {}, is_pretrained
+    for weight in matrices:
+        plausible = weight.role == "embedding" or TRAINED_GAINS[0] < weight.gain < TRAINED_GAINS[1]
+        is_among_trained = is_inside or weight.trained is None or (_pattern(weight.name), weight.shape) in kin
+        doubtful = is_pretrained and plausible and is_among_trained and not weight.is_constant
+        settled[weight.name] = weight if weight.trained else replace(weight, trained=None if doubtful else False)
+        is_inside = is_inside and weight is not trained[-1]
+    by_layer = {weight.layer: weight.trained for weight in settled.values()}
+    for name, weight in weights.items():
+        if name not in settled:
+            verdict = not weight.is_constant and by_layer.get(weight.layer, is_pretrained)
+            settled[name] = replace(weight, trained=verdict)
+    return {name: settled[name] for name in weights}
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\d+", "#", name)
+
+
+def _mean_and_std(reducer: StatReducer, tensor: Tensor) -> tuple[float, float]:
+    size, total, deviations = reducer.moments(tensor)
+    return (read(total) or 0.0) / size, math.sqrt((read(deviations) or 0.0) / size)
+
+
+def _stored_axis(stored: Tensor, use: Use, derived: Derived) -> int | None:
+    """The axis of the stored tensor that became the unit axis, whatever transposes lay between."""
+    axis, used = use.unit_axis, use.tensor
+    if axis is None or not derived.is_view:
+        return axis if used.shape == stored.shape else None
+    wanted = (used.shape[axis], used.stride(axis))
+    return next((a for a in range(stored.dim()) if (stored.shape[a], stored.stride(a)) == wanted), None)
+
+
+def _looks_trained(values: Tensor) -> bool | None:
+    """The rows of a random draw are uncorrelated, whatever its distribution; training correlates them."""
+    matrix = values.reshape(len(values), -1) if values.dim() > 1 else values[None]
+    matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+    sample = matrix[:: max(len(matrix) // SAMPLE_ROWS, 1)][:SAMPLE_ROWS, :SAMPLE_COLUMNS].float().cpu()
+    sample = sample.nan_to_num(0.0, 0.0, 0.0)
+    if len(sample.flatten()[:512].unique()) < min(sample.numel() // 2, 16) or float(sample.abs().max()) > 1e8:
+        return False  # an identity, a pattern, or leftovers in memory
+    sample = sample[sample.any(1)]
+    rows, columns = sample.shape
+    if rows < 2 or columns < 3:
+        return None
+    sample = sample - sample.flatten()[:: 1 + sample.numel() // 4096 * 2].median()
+    sample = sample / sample.abs().amax(1, keepdim=True).clamp_min(1e-30)
+    if rows >= FEWEST_ROWS:  # blocks drawn at different scales, as in a fused projection, are not structure
+        sample = torch.nn.functional.normalize(sample, dim=0)
+    sample = torch.nn.functional.normalize(sample - sample.mean(1, keepdim=True))
+    with torch.autocast("cpu", enabled=False):
+        overlap = float((sample @ sample.T).fill_diagonal_(0).square().sum()) * (columns - 1) / (rows * (rows - 1))
+    # For a random draw, `overlap` is chi-squared over its degrees of freedom; its cube root is close to normal.
+    variance = 4 / (9 * rows * (rows - 1))
+    sigmas = (overlap ** (1 / 3) - 1 + variance) / math.sqrt(variance)
+    return True if sigmas > TRAINED_SIGMAS else None if sigmas > UNSURE_SIGMAS or rows < FEWEST_ROWS else False

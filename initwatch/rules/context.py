@@ -1,0 +1,186 @@
+"""What a rule looks at: the latest record, the first one, and a short history."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import median
+
+from initwatch.analysis.graph import Graph, Stage, ratio
+from initwatch.dataflow import mostly_trained
+from initwatch.findings import Cause
+from initwatch.records import LayerStats, StepRecord
+from initwatch.rules.thresholds import PASSED_ON, SETTLING_RECORDS, SOUND_SCALE, Thresholds
+
+OPENING_DIGESTS, RECENT_DIGESTS = 8, 6
+
+
+@dataclass(frozen=True)
+class StepDigest:
+    """A detailed step in a few numbers."""
+
+    step: int
+    learning_rate: float | None
+    loss: float | None
+    """A classifier's cross-entropy, which can be set against chance; or else the loss as observed."""
+    chance: float | None
+    """The loss of a uniform guess, for a classifier."""
+    largest_std: float | None
+    output_gradient: float | None
+    update: float | None
+    """The median layer's change, over the size of a sound weight."""
+    largest_update_ratio: float | None
+    first_ratio: float | None
+    rounded_away: float | None
+
+
+@dataclass
+class RuleContext:
+    record: StepRecord
+    first: StepRecord
+    limits: Thresholds
+    is_fresh: bool
+    """The first record saw the weights before any training in this run."""
+    opening: list[StepDigest] = field(default_factory=list)
+    """The first few digests."""
+    recent: Sequence[StepDigest] = ()
+    """The last few, this record's included."""
+    peak_update: float = 0.0
+    peak_update_ratio: float = 0.0
+    lowest_loss: float | None = None
+    """Since the first few steps."""
+
+    @property
+    def graph(self) -> Graph:
+        """The latest dataflow, which only the rules for the start may ask for."""
+        assert self.record.dataflow is not None
+        return self.record.dataflow.graph
+
+    @property
+    def first_graph(self) -> Graph | None:
+        return self.first.dataflow.graph if self.first.dataflow else None
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Also when the optimizer is not known, as the limits for adaptive ones are the lenient ones."""
+        return self.first.optimizer is None or self.first.optimizer.adaptive
+
+    @property
+    def vanishing_limit(self) -> float:
+        return self.limits.vanishing_adaptive if self.is_adaptive else self.limits.vanishing
+
+    @cached_property
+    def large_input(self) -> Stage | None:
+        """A first stage that hands on, or is saturated by, inputs far larger than 1."""
+        graph = self.first_graph
+        for first, *_ in graph.trunks if graph else ():
+            size, entry = first.start.rms or 0.0, first.weighted[0]
+            # A recurrent layer's output is bounded, so what its gates receive has to be worked out.
+            passed = size * graph.weights_of(entry)[0].gain if graph and entry.kind == "recurrent" else entry.rms or 0.0
+            is_brought_back = first.is_normalised and (first.end.rms or 0) < SOUND_SCALE
+            if min(size, passed / PASSED_ON) > self.limits.suspect_inputs and not is_brought_back:
+                return first
+        return None
+
+    @property
+    def is_pretrained(self) -> bool:
+        weights = self.first_graph.weights.values() if self.first_graph else ()
+        return not self.is_fresh or mostly_trained(weights)
+
+    @property
+    def is_solved(self) -> bool:
+        first, now = self.opening[0], self.recent[-1]
+        if now.loss is not None and first.loss is not None:
+            return now.loss < self.limits.solved * (now.chance or first.loss)
+        return (now.output_gradient or 0.0) < self.limits.solved * (first.output_gradient or 0.0)
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the run is known to be going badly, so that no alarm may clear."""
+        return self.record.origin is not None
+
+    @property
+    def is_warming_up(self) -> bool:
+        rates = [digest.learning_rate or 0.0 for digest in self.recent[-2:]]
+        is_early = self.record.step - self.first.step < self.limits.plateau_steps
+        return rates[-1] > rates[0] or (is_early and not any(digest.learning_rate for digest in self.opening))
+
+    def blame_for_damage(self) -> Cause:
+        """For a run that started soundly and has come to harm."""
+        if self.large_input is not None:
+            return "data"
+        # The step that did the harm may not have been recorded, but a rate that has jumped since tells its size.
+        facts, last = self.record.optimizer, self.recent[-1] if self.recent else None
+        jump = ratio(facts.learning_rate, last.learning_rate) if facts and last else None
+        update = max(self.peak_update, (last.update or 0.0) * jump if last and jump else 0.0)
+        return "learning-rate" if update > self.limits.large_update else "unknown"
+
+
+class History:
+    """What is kept of a run's earlier records."""
+
+    def __init__(self, limits: Thresholds, is_fresh: bool) -> None:
+        self.is_fresh = is_fresh
+        self._limits = limits
+        self._first: StepRecord | None = None
+        self._opening: list[StepDigest] = []
+        self._recent: deque[StepDigest] = deque(maxlen=RECENT_DIGESTS)
+        self._peak_update = self._peak_ratio = 0.0
+        self._lowest_loss: float | None = None
+
+    def add(self, record: StepRecord) -> RuleContext:
+        if self._first is None:
+            self._first = record
+        elif record.dataflow is not None and self._first.dataflow is not None:
+            # What has been trained since the start is still the start's responsibility.
+            then = self._first.dataflow.weights
+            weights = {n: replace(w, trained=then.get(n, w).trained) for n, w in record.dataflow.weights.items()}
+            record = replace(record, dataflow=replace(record.dataflow, weights=weights))
+        if record.detailed:
+            digest = digest_of(record, self._first.dataflow.graph if self._first.dataflow else None)
+            self._recent.append(digest)
+            self._opening += [digest][: OPENING_DIGESTS - len(self._opening)]
+            self._peak_update = max(self._peak_update, digest.update or 0.0)
+            self._peak_ratio = max(self._peak_ratio, digest.largest_update_ratio or 0.0)
+            if digest.loss is not None and len(self._recent) > SETTLING_RECORDS:
+                self._lowest_loss = min(digest.loss, digest.loss if self._lowest_loss is None else self._lowest_loss)
+        history = self._opening, list(self._recent), self._peak_update, self._peak_ratio, self._lowest_loss
+        return RuleContext(record, self._first, self._limits, self.is_fresh, *history)
+
+
+def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:
+    layers = record.layers
+    last = next((stats for stats in reversed(list(layers.values())) if stats.grad_norm is not None), LayerStats())
+    updates = []
+    for weight in graph.weights.values() if graph else ():
+        if weight.role in ("matrix", "recurrent") and (change := layers.get(weight.layer, LayerStats()).update_ratio):
+            # A tiny weight is replaced by any step at all, and comes to no harm.
+            updates.append(change * min(weight.gain, 1.0))
+    first_layer = first_trunk_layer(graph, layers)
+    logits, optimizer = record.logits, record.optimizer
+    return StepDigest(
+        record.step,
+        optimizer.learning_rate if optimizer else None,
+        logits.loss if logits else record.loss,
+        math.log(logits.classes) if logits else None,
+        max(finite(stats.activation_std for stats in layers.values()), default=None),
+        last.grad_norm,
+        median(sizes) if (sizes := finite(updates)) else None,
+        max(finite(stats.update_ratio for stats in layers.values()), default=None),
+        None if first_layer is None else layers[first_layer].grad_norm_ratio,
+        optimizer.rounded_away if optimizer else None,
+    )
+
+
+def first_trunk_layer(graph: Graph | None, layers: Mapping[str, LayerStats]) -> str | None:
+    """The earliest layer on the trunk that a gradient is computed for."""
+    stages = graph.trunks[0] if graph and graph.trunks else []
+    names = (stage.weighted[0].layer or "" for stage in stages if stage.is_plain or stage is stages[0])
+    return next((name for name in names if name in layers and layers[name].grad_norm_ratio is not None), None)
+
+
+def finite(values: Iterable[float | None]) -> list[float]:
+    return [value for value in values if value is not None and math.isfinite(value)]

@@ -1,0 +1,5 @@
+"""Every rule in this folder."""
+
+from initwatch.rules.data import input_scale
+
+RULES = (*input_scale.RULES,)

@@ -1,0 +1,5 @@
+"""Every rule in this folder."""
+
+from initwatch.rules.graph import cut_graph
+
+RULES = (*cut_graph.RULES,)

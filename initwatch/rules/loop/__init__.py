@@ -1,0 +1,1 @@
+"""Rules for the training loop and the optimizer's settings."""

@@ -1,0 +1,58 @@
+"""Updates that are huge, or negligible, beside the weights."""
+
+from __future__ import annotations
+
+from initwatch.findings import Advice, Finding
+from initwatch.rules.context import RuleContext
+from initwatch.rules.phrases import LOWER_RATE, number
+from initwatch.rules.rule import Rank, Rule
+from initwatch.rules.run.plateau import is_stuck
+from initwatch.rules.thresholds import LEARNT_GRADIENT
+
+
+def too_high(context: RuleContext) -> Finding | None:
+    limits, peak = context.limits, context.peak_update
+    has_waited = context.record.step - context.first.step >= limits.patience
+    is_harsh = peak > (limits.harsh_update if has_waited else limits.ruinous_update) and not _has_learnt(context)
+    if context.large_input or not (is_harsh or (peak > limits.bold_update and is_stuck(context))):
+        return None
+    message = (
+        f"Learning rate too high: one step changed the median layer by {number(peak)} times the size of a sound "
+        "weight, and the model has not learnt since. A sound step changes it by a hundredth or less."
+    )
+    evidence = {"largest_update": peak, "learning_rate": context.recent[-1].learning_rate or 0.0}
+    return Finding("learning-rate-high", "warning", "learning-rate", message, evidence=evidence, advice=(LOWER_RATE,))
+
+
+def too_low(context: RuleContext) -> Finding | None:
+    """Only if it has always been so: a schedule that has decayed has done its work."""
+    limits, now = context.limits, context.recent[-1]
+    largest = context.peak_update_ratio
+    limit = limits.small_update_trained if context.is_pretrained else limits.small_update
+    if not context.is_pretrained and is_stuck(context):
+        limit *= limits.hindsight
+    if now.step - context.first.step < limits.patience or now.largest_update_ratio is None or largest >= limit:
+        return None
+    if context.is_warming_up or context.is_solved or not context.is_fresh:
+        return None
+    message = (
+        f"Learning rate too low: no step has changed any layer by more than {number(largest)} of its size, at a "
+        f"rate of {number(now.learning_rate or 0)}. A sound step changes one by about a thousandth."
+    )
+    advice = Advice("raise-learning-rate", "Raise the learning rate tenfold at a time until the loss moves.")
+    evidence = {"largest_update_ratio": largest, "learning_rate": now.learning_rate or 0.0}
+    return Finding("learning-rate-low", "warning", "learning-rate", message, evidence=evidence, advice=(advice,))
+
+
+def _has_learnt(context: RuleContext) -> bool:
+    first, now = context.opening[0], context.recent[-1]
+    if now.loss is not None and first.loss is not None:
+        lowest = min(now.loss, context.lowest_loss or now.loss)
+        return lowest < context.limits.plateau * min(first.loss, now.chance or first.loss)
+    return (now.output_gradient or 0.0) < LEARNT_GRADIENT * (first.output_gradient or 0.0)
+
+
+RULES = (
+    Rule("learning-rate-high", too_high, "later", Rank.SYMPTOM + 40, symptom_of="blow-up"),
+    Rule("learning-rate-low", too_low, "later", Rank.SYMPTOM + 60, symptom_of="stall", leads_to=("stall",)),
+)

@@ -1,0 +1,54 @@
+"""How a rule declares itself to the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+from initwatch.findings import Finding
+from initwatch.rules.context import RuleContext
+
+When = Literal["start", "traced", "detailed", "later", "recorded", "suspect", "user"]
+"""Which records a rule is shown.
+
+start     the first one of a fresh run, which has a dataflow; and later ones that have one, while it still fires
+traced    the same, in a resumed run too
+detailed  every detailed one
+later     every detailed one after the first, unless its step went non-finite
+recorded  every one, even with no layers
+suspect   those in which the run is found to have stalled or blown up, and nothing else accounts for that
+user      every one with layers: a rule of the user's own
+"""
+
+Outcome = Literal["stall", "blow-up"]
+"""The two ways in which a fault shows in the course of a run."""
+
+
+class Rank(IntEnum):
+    """Among the findings of one step, the lowest rank is the root cause. A rule adds up to 99 to its band."""
+
+    MISTAKE = 100
+    """Certain from the code or the values alone."""
+    DATA = 200
+    START = 300
+    LOOP = 400
+    SUSPECT = 500
+    """Sound programs do the same, so it is named only once the run bears it out."""
+    SYMPTOM = 600
+    USER = 700
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A check from a `RuleContext` to at most one finding. Several may share a name, and so a page."""
+
+    name: str
+    check: Callable[[RuleContext], Finding | None]
+    when: When
+    rank: int
+    symptom_of: Outcome | None = None
+    """Its finding goes under an active alarm that leads to this outcome."""
+    leads_to: tuple[Outcome, ...] = ("stall", "blow-up")
+    """What its fault can account for."""

@@ -1,0 +1,124 @@
+"""NaN or infinity, and where it came from."""
+
+from __future__ import annotations
+
+from initwatch.findings import Advice, Cause, Finding
+from initwatch.records import Origin
+from initwatch.rules.context import RuleContext
+from initwatch.rules.loop.precision import WIDEN
+from initwatch.rules.phrases import damage_advice, damage_reason, layer, number
+from initwatch.rules.rule import Rank, Rule
+
+CLEAN_DATA = Advice(
+    "clean-data",
+    "Find the samples that hold NaN or infinity, and drop or fill them before they reach the model.",
+    "assert all(t.isfinite().all() for t in batch), step",
+)
+GUARD = Advice(
+    "guard-operation",
+    "Keep that operation inside its domain: add an epsilon before a log, a root or a division, use log_softmax for "
+    "log(softmax), and never mask a whole row.",
+)
+SHOW_BATCH = Advice(
+    "check-targets", "Check the targets for NaN; showing the batch settles it.", "watcher.observe(batch=batch)"
+)
+
+
+def at_source(context: RuleContext) -> Finding | None:
+    """Values that are non-finite for a reason of their own."""
+    origin = context.record.origin
+    return (
+        None
+        if origin is None or _is_overflow(context, origin)
+        else _finding(context, origin, *_source(context, origin))
+    )
+
+
+def by_overflow(context: RuleContext) -> Finding | None:
+    """Values that grew until they no longer fit."""
+    origin = context.record.origin
+    if origin is None or not _is_overflow(context, origin):
+        return None
+    if origin.place in ("forward", "backward", "loss"):
+        what = f"{_operation(origin)} overflowed, on values up to {number(origin.largest_operand or 0)}."
+    else:
+        what = "the weights or their gradients have overflowed."
+    if _is_start(context):
+        # These lead only if no alarm about the start accounts for the large values.
+        verdict = (what, "unknown", ()) if origin.overflow or origin.place == "unknown" else _source(context, origin)
+        return _finding(context, origin, *verdict)
+    cause = context.blame_for_damage()
+    return _finding(context, origin, f"{what} {damage_reason(cause)}", cause, damage_advice(cause))
+
+
+def _is_start(context: RuleContext) -> bool:
+    return context.is_fresh and context.record.step == context.first.step
+
+
+def _is_overflow(context: RuleContext, origin: Origin) -> bool:
+    if origin.place in ("input", "batch"):
+        return False
+    if origin.place == "update" and context.record.optimizer is not None and context.record.optimizer.eps_underflows:
+        return True
+    if origin.place == "parameter":
+        return not _is_start(context)
+    limits = context.limits
+    is_large = (origin.largest_operand or 0) > limits.large_operand
+    grew = is_large and (_is_start(context) or context.peak_update > limits.bold_update)
+    return origin.overflow or grew or (origin.place == "unknown" and not context.record.skipped_steps)
+
+
+def _source(context: RuleContext, origin: Origin) -> tuple[str, Cause, tuple[Advice, ...]]:
+    if origin.place == "input":
+        return "the model's input already holds NaN or infinity.", "data", (CLEAN_DATA,)
+    if origin.place == "batch":
+        return (
+            "the model's input is finite, but the rest of the batch, such as the targets, is not.",
+            "data",
+            (CLEAN_DATA,),
+        )
+    if origin.place == "parameter":
+        return f"{origin.operation} holds NaN or infinity before any update.", "init", ()
+    if origin.place == "update":
+        what = f"the optimizer's step made the weights of {layer(origin.layer)} non-finite from finite gradients."
+        narrow = context.record.optimizer is not None and context.record.optimizer.eps_underflows
+        return (f"{what} Its epsilon is zero in float16.", "code", (WIDEN,)) if narrow else (what, "unknown", ())
+    if origin.place in ("forward", "backward"):
+        return f"{_operation(origin)} made them from finite values.", "code", (GUARD,)
+    what = "the model's output is finite, but the gradient that the loss sends back is not."
+    if origin.place == "outside":
+        return (
+            "the inputs are finite, but the loss is not. Its source could not be found.",
+            "unknown",
+            (SHOW_BATCH, GUARD),
+        )
+    if origin.place == "unknown":
+        return "their source could not be found.", "unknown", (SHOW_BATCH, GUARD)
+    if origin.batch_is_finite and origin.place == "loss":
+        return f"{what} The batch is finite, so the loss function made them.", "code", (GUARD,)
+    return f"{what} Either the targets hold NaN or the loss function makes it.", "unknown", (SHOW_BATCH, GUARD)
+
+
+def _operation(origin: Origin) -> str:
+    if origin.operation is None:
+        return "the loss"
+    name = f"the gradient of {origin.operation}" if origin.place == "backward" else origin.operation
+    return f"{name} in {layer(origin.layer)}"
+
+
+def _finding(context: RuleContext, origin: Origin, what: str, cause: Cause, advice: tuple[Advice, ...]) -> Finding:
+    skipped = context.record.skipped_steps
+    where = "" if origin.rank is None else f" on rank {origin.rank}"
+    message = f"Non-finite values{where}: {what}"
+    if skipped > 1:
+        message += f" The gradient scaler has skipped {skipped} steps in a row and is not recovering."
+    figures = {"largest_operand": origin.largest_operand, "skipped_steps": skipped or None}
+    evidence = {name: float(value) for name, value in figures.items() if value is not None}
+    layers = () if origin.layer is None else (origin.layer,)
+    return Finding("non-finite", "error", cause, message, layers, rank=origin.rank, evidence=evidence, advice=advice)
+
+
+RULES = (
+    Rule("non-finite", at_source, "recorded", Rank.MISTAKE + 80),
+    Rule("non-finite", by_overflow, "recorded", Rank.SYMPTOM + 20, symptom_of="blow-up"),
+)

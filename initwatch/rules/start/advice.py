@@ -1,0 +1,44 @@
+"""Advice for a fault in the initialisation, worded from the plan that `fix()` would try first."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from initwatch.findings import Advice
+from initwatch.planning.code import code_for
+from initwatch.planning.plans import Planner
+from initwatch.rules.context import RuleContext
+from initwatch.rules.phrases import number
+
+SENTENCES = {
+    "he": "Use He initialisation:",
+    "xavier": "Use Xavier initialisation:",
+    "orthogonal": "Use orthogonal initialisation:",
+    "scale-residual": "Scale down the last layer of each residual branch:",
+    "reinitialize": "Give these tensors proper starting values:",
+    "reset-bias": "Set the biases to zero:",
+    "increase-variance": "Draw these weights with a larger variance:",
+    "decrease-variance": "Draw these weights with a smaller variance:",
+}
+NOT_ABOUT_SCALE = frozenset({"identical-units", "garbage", "non-finite"})
+
+
+def advice_for_init(
+    context: RuleContext, symptoms: Collection[str], layers: Collection[str] = ()
+) -> tuple[Advice, ...]:
+    planner = Planner(context.graph, symptoms, context.limits)
+    plan, caution = next(planner.plans(protect=True), None), ""
+    is_protected = any(w.trained is not False for w in context.graph.weights.values() if w.layer in layers)
+    if plan is None or (is_protected and not any(edit.weight.layer in layers for edit in plan.edits)):
+        plan = next(planner.plans(protect=False), None)
+        caution = "These weights are trained or frozen, so first check how they were loaded. "
+    if plan is None:
+        return (Advice("reinitialize", "Give the named layers proper starting values."),)
+    direction, factor = plan.direction(symptoms)
+    action = plan.action or direction or "reinitialize"
+    advice = [Advice(action, caution + SENTENCES[action], code_for(plan.edits))]
+    if direction and direction != action and not NOT_ABOUT_SCALE.issuperset(symptoms):
+        more = "larger" if direction == "increase-variance" else "smaller"
+        amount = "" if factor is None else f": about {number(factor)} times {more} in standard deviation"
+        advice.append(Advice(direction, f"Any scheme will do that gives the weights a {more} variance{amount}."))
+    return tuple(advice)

@@ -1,0 +1,128 @@
+"""The signal, or the gradient, grows layer by layer until one step wrecks the weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from initwatch.analysis import gains
+from initwatch.analysis.gains import Chain
+from initwatch.analysis.graph import Stage
+from initwatch.findings import Advice, Finding
+from initwatch.rules.context import RuleContext, StepDigest
+from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, number, typical_stage
+from initwatch.rules.rule import Rank, Rule
+from initwatch.rules.thresholds import LOSS_LAG, SMALLEST_LOSS, SOUND_NORM_GAIN, SOUND_SCALE
+
+ADD_SKIPS = Advice(
+    "add-skip-connections",
+    "Add skip connections and start each branch's last norm at zero gain, or use fewer layers. No scale of the "
+    "weights helps, as the norms undo it.",
+)
+
+
+def at_start(context: RuleContext) -> Finding | None:
+    findings = (check(context, trunk) for trunk in context.graph.trunks for check in (_forward, _backward))
+    return next(filter(None, findings), None)
+
+
+def in_mid_run(context: RuleContext) -> Finding | None:
+    """A spike that the run recovers from is no alarm, so it must last."""
+    first, limit = context.opening[0], context.limits.blow_up
+    growth = [_growth(first, digest) for digest in context.recent[-2:]]
+    if not (min(growth) > limit or growth[-1] > limit**2):
+        return None
+    now, cause = context.recent[-1], context.blame_for_damage()
+    layers = tuple(name for name, stats in context.record.layers.items() if stats.activation_std == now.largest_std)
+    message = (
+        f"Exploding activations: {layer(layers[0])} has std {number(now.largest_std or 0)}, where the largest at step "
+        f"{first.step} was {number(first.largest_std or 0)}, and the loss has grown with it. {damage_reason(cause)}"
+    )
+    evidence = {"growth": growth[-1], "largest_update": context.peak_update}
+    return Finding("exploding", "error", cause, message, layers[:1], evidence=evidence, advice=damage_advice(cause))
+
+
+def _growth(first: StepDigest, now: StepDigest) -> float:
+    if now.loss is not None and first.loss is not None:
+        loss = now.loss / max(abs(first.loss), now.chance or 0.0, SMALLEST_LOSS)
+    else:
+        loss = (now.output_gradient or 0.0) / (first.output_gradient or math.inf)
+    return min((now.largest_std or 0.0) / max(first.largest_std or math.inf, 1.0), loss * LOSS_LAG)
+
+
+def _size(stage: Stage) -> float:
+    """Of the part that depends on the input, so that a head's bias set to the targets' mean does not count."""
+    size = stage.end.signal or stage.end.rms or 0.0
+    return size if math.isfinite(size) else 0.0
+
+
+def _forward(context: RuleContext, trunk: list[Stage]) -> Finding | None:
+    graph, limits = context.graph, context.limits
+    start = max(trunk[0].start.rms or 0.0, 1.0)
+    peak = max(trunk, key=_size)
+    overflowed = not math.isfinite(trunk[-1].end.rms or 0.0)
+    for stage, limit in (
+        (peak if overflowed else trunk[-1], limits.exploding_forward),
+        (peak, limits.exploding_inside),
+    ):
+        growth, chain = _size(stage) / start, Chain.of(trunk[: trunk.index(stage) + 1], gains.forward).watched(graph)
+        growing = chain.only(lambda _, gain: gain > 1).driving()
+        by_fresh = growing.fresh(graph).total > math.sqrt(limit)
+        if growing.stages and growth > limit * (1 if by_fresh else limits.trained_allowance):
+            where = layer(stage.weighted[-1].layer)
+            symptom = f"Exploding activations: {where} gives {number(growth)} times the size of the input."
+            return _finding(context, trunk, growing, symptom, "signal", growth)
+    return None
+
+
+def _backward(context: RuleContext, trunk: list[Stage]) -> Finding | None:
+    graph, limits = context.graph, context.limits
+    chain = Chain.of(trunk, gains.backward).watched(graph)
+    growing = chain.only(lambda _, gain: gain > 1).driving()
+    if not growing.stages:
+        return None
+    # Before a norm, a small activation has a large gradient, and the two cancel.
+    growth = chain.total * min(chain.stages[0].start.rms or 1.0, 1.0)
+    normalised = growing.only(lambda stage, _: stage.is_normalised)
+    by_norms = normalised.total > math.sqrt(growing.total)
+    has_skips = any(node.index in graph.residual_sums for stage in normalised.stages for node in stage.nodes)
+    limit = limits.exploding_backward
+    if by_norms:
+        limit = limits.exploding_residual if has_skips else limits.exploding_normalised
+    if growth <= limit * (1 if growing.fresh(graph).total > math.sqrt(limit) else limits.trained_allowance):
+        return None
+    first = layer(chain.stages[0].weighted[0].layer)
+    symptom = f"Exploding gradients: the input of {first} gets {number(chain.total)} times the last layer's gradient."
+    finding = _finding(context, trunk, growing, symptom, "gradient", chain.total)
+    weights = [weight for stage in growing.stages for node in stage.weighted for weight in graph.weights_of(node)]
+    hidden_by_norm = all(graph.follower(graph.node_of(w)).is_normalised for w in weights if w.gain > SOUND_SCALE)
+    norm_gains = [w for stage in growing.stages for node in stage.nodes for w in graph.weights_of(node, ["gain"])]
+    if by_norms and hidden_by_norm and all(weight.rms < SOUND_NORM_GAIN for weight in norm_gains):
+        message = f"{finding.message} Normalisation does this at any scale of the weights."
+        return replace(finding, cause="architecture", message=message, advice=(ADD_SKIPS,))
+    return finding
+
+
+def _finding(
+    context: RuleContext, trunk: list[Stage], growing: Chain, symptom: str, what: str, total: float
+) -> Finding:
+    if max(growing.gains) > math.sqrt(growing.total) * SOUND_SCALE:
+        growing = growing.only(lambda _, gain: gain == max(growing.gains))
+    first = growing.stages[0]
+    if len(growing.stages) == 1:
+        where = layer(first.weighted[-1].layer)
+        where = where if len(first.weighted) == 1 else f"the block that ends in {where}"
+        reason = f"{where[0].upper()}{where[1:]} alone multiplies the {what} by {number(growing.typical)}."
+    else:
+        onset = "" if first in trunk[:2] else f", from {layer(first.weighted[0].layer)} on"
+        stage = typical_stage(growing.stages, context.record)
+        reason = f"Each {stage} multiplies the {what} by {number(growing.typical)}{onset}."
+    layers = layers_of(node for stage in growing.stages for node in stage.weighted)
+    evidence = {"gain_per_layer": growing.typical, f"{what}_gain": total}
+    return Finding("exploding", "warning", "init", f"{symptom} {reason}", layers, evidence=evidence)
+
+
+RULES = (
+    Rule("exploding", at_start, "start", Rank.START),
+    Rule("exploding", in_mid_run, "later", Rank.SYMPTOM + 10, symptom_of="blow-up"),
+)
