@@ -1,1 +1,1 @@
-"""Benchmarks of initwatch: `python -m benchmarks.accuracy`, `benchmarks.stock` and `benchmarks.speed`."""
+"""Benchmarks of initwatch: `python -m benchmarks.NAME`, for `accuracy`, `programs`, `stock` and `speed`."""

@@ -1,4 +1,4 @@
-"""The command line that the accuracy and stock benchmarks share: each miss as it happens, then the totals."""
+"""The command line that the benchmarks of diagnosis share: each miss as it happens, then the totals."""
 
 from __future__ import annotations
 
@@ -38,7 +38,8 @@ def main(description: str, commands: Commands) -> int:
     logging.disable(logging.ERROR)
 
     began, marks = time.perf_counter(), []
-    for case, seed in product([case for case in cases if not args.names or case.name in args.names], seeds):
+    cases = [case for case in cases if not args.names or case.name in args.names]
+    for case, seed in product([case for case in cases if not args.group or case.group in args.group], seeds):
         for mark in _guarded(job, case, seed):
             marks.append(mark)
             if args.verbose or (mark.binding and not mark.passed):
@@ -69,12 +70,15 @@ def _parse(description: str, commands: Commands) -> argparse.Namespace:
         return text.split(",")
 
     parser = argparse.ArgumentParser(description=description)
+    parser.set_defaults(group=None)
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, (job, _) in commands.items():
+    for name, (job, cases) in commands.items():
         command = subparsers.add_parser(name, help=job.__doc__, description=job.__doc__)
         command.add_argument("names", nargs="*", metavar="CASE", help="only these cases")
         command.add_argument("--seed", type=int, action="append", help="repeatable; default 0, and 1 too for labels")
         command.add_argument("-v", "--verbose", action="store_true", help="print passes and the baselines' misses too")
+        if groups := sorted({case.group for case in cases if hasattr(case, "group")}):
+            command.add_argument("--group", choices=groups, action="append", help="repeatable; only these groups")
         if name == "repair":
             every = ",".join(scoring.METHODS)
             command.add_argument("--methods", type=method_list, default=every, help=f"default: {every}")
