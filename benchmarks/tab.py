@@ -29,7 +29,7 @@ def write_steps(log_dir, layers, steps):
     """The worst case: long names, and every figure of every layer. Returns CPU seconds per step."""
     names = [f"model.decoder.layers.{i}.self_attn.q_proj" for i in range(layers)]
     stats = {name: LayerStats(*[1.5] * len(FIGURES), kind="Linear") for name in names}
-    writer = EventWriter(log_dir, layer_names=names)
+    writer = EventWriter(str(log_dir))
     start = time.process_time()
     for step in range(steps):
         writer.write_step(StepRecord(step, stats), {"initwatch/grad_norm": 1.0, "initwatch/alarms": 0})

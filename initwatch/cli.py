@@ -14,7 +14,7 @@ from initwatch.display.terminal import report_text
 from initwatch.display.text import active_alarms, printable
 from initwatch.report import Report
 
-NO_ALARM, ALARM, NOTHING_TO_READ = 0, 1, 2
+NO_ALARM, ALARM, CANNOT_TELL = 0, 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _report(options.logdir, options.html, options.json)
     except (OSError, ValueError, ImportError) as error:  # the last two: fsspec does not know the URL's scheme
         print(f"initwatch: {printable(str(error))}", file=sys.stderr)
-        return NOTHING_TO_READ
+        return CANNOT_TELL
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         "report",
         help="print the findings of the runs under a directory",
         description="Print the findings of the runs under a directory.",
-        epilog="Exit status: 0 for no alarm, 1 for an active alarm in any run, 2 for nothing to read.",
+        epilog="Exit status: 0 if all is sound, 1 for an active alarm in any run, else 2 if a run was not seen whole.",
     )
     report.add_argument("logdir", metavar="LOGDIR", help="a run, a directory of runs, or an fsspec URL")
     report.add_argument("--html", metavar="FILE", type=Path, help="also write a self-contained HTML report")
@@ -58,7 +58,7 @@ def _report(logdir: str, html: Path | None, as_json: bool) -> int:
 
         html.write_text(report_document(f"initwatch: {logdir}", list(runs.values())), encoding="utf-8")
     _print(_json(reports) if as_json else _text(reports))
-    return ALARM if has_alarm else NO_ALARM
+    return ALARM if has_alarm else NO_ALARM if all(reports.values()) else CANNOT_TELL
 
 
 def _json(reports: dict[str, Report]) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from initwatch.findings import Finding, plain
-from initwatch.records import LayerStats
+from initwatch.records import SECONDARY_FIGURES, LayerStats, StepRecord
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +25,27 @@ class Report:
     """What could not be measured, and why."""
     is_complete: bool = True
     """False when part of the run was not seen, or its log was lost. The notes say which."""
+
+    @classmethod
+    def of(
+        cls,
+        record: StepRecord | None,
+        detailed: StepRecord | None,
+        findings: Sequence[Finding],
+        notes: Sequence[str] = (),
+        *,
+        is_complete: bool = True,
+    ) -> Report:
+        """The report on `record`, with the statistics that it lacks taken from `detailed`, the last detailed step."""
+        if record is None:
+            return cls(findings=list(findings), notes=tuple(notes), is_complete=is_complete)
+        layers, detail_step = dict(record.layers), None
+        if detailed is not None and not record.detailed:
+            detail_step = detailed.step
+            for name in layers.keys() & detailed.layers.keys():
+                secondary = {statistic: getattr(detailed.layers[name], statistic) for statistic in SECONDARY_FIGURES}
+                layers[name] = replace(layers[name], **secondary)
+        return cls(layers, list(findings), record.step, record.replayed, detail_step, tuple(notes), is_complete)
 
     @property
     def ok(self) -> bool:

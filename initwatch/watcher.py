@@ -22,7 +22,7 @@ from initwatch.capture.model.unsupported import Unmeasurable
 from initwatch.display.text import printable
 from initwatch.findings import SEVERITIES, Finding, Severity
 from initwatch.logbook import Logbook
-from initwatch.records import SECONDARY_FIGURES, StepRecord
+from initwatch.records import StepRecord
 from initwatch.report import Report
 from initwatch.rules.engine import Engine
 from initwatch.rules.options import RulesOption, as_rules
@@ -86,9 +86,8 @@ class Watcher:
         self._latest_detailed: StepRecord | None = None
         self._notes: list[str] = []
         self._closed = False
-        self._logbook = Logbook(
-            log_dir, writer, list(model_index.modules), start_step, self.note, writes=distributed.rank() == 0
-        )
+        self._has_stopped = False
+        self._logbook = Logbook(log_dir, writer, start_step, self.note, writes=distributed.rank() == 0)
         self.recorder = Recorder(model_index, optimizers, scaler, schedule, start_step, self, histograms=histograms)
         self.recorder.start()
         if is_deepspeed:
@@ -110,17 +109,9 @@ class Watcher:
 
     def report(self) -> Report:
         """The latest recorded step's layers, with the findings that are still active."""
-        active, latest, detailed = [f for f in self.findings if f.is_active], self._latest, self._latest_detailed
-        if latest is None:
-            return Report({}, active, notes=tuple(self._notes))
-        layers, detail_step = dict(latest.layers), None
-        if detailed is not None and detailed is not latest:
-            detail_step = detailed.step
-            for name in layers.keys() & detailed.layers.keys():
-                layers[name] = replace(
-                    layers[name], **{f: getattr(detailed.layers[name], f) for f in SECONDARY_FIGURES}
-                )
-        return Report(layers, active, latest.step, latest.replayed, detail_step, tuple(self._notes))
+        active = [finding for finding in self.findings if finding.is_active]
+        is_complete = self._logbook.is_intact and not self._has_stopped
+        return Report.of(self._latest, self._latest_detailed, active, self._notes, is_complete=is_complete)
 
     def observe(self, *, loss: Tensor | float | None = None, batch: Any = None) -> None:
         """Show it what hooks cannot see. Call it before the step ends, which is before `optimizer.step()`."""
@@ -142,6 +133,7 @@ class Watcher:
         if self._latest is None and not self._notes and not self.findings:
             skipped = f" The gradient scaler skipped all {self.recorder.skipped}." * bool(self.recorder.skipped)
             self.note(f"No training step was seen, so nothing was checked.{skipped}")
+        self._logbook.write_verdict(self.findings, self._notes, is_complete=not self._has_stopped)
         self._logbook.close()
 
     def __enter__(self) -> Watcher:
@@ -154,7 +146,7 @@ class Watcher:
 
     def on_record(self, record: StepRecord) -> None:
         is_first = self._latest is None and bool(record.layers)
-        known, news = self.findings, self.engine.judge(record)
+        news = self.engine.judge(record)
         if record.layers:
             self._latest = replace(record, dataflow=None)
             self._latest_detailed = self._latest if record.detailed else self._latest_detailed
@@ -166,7 +158,8 @@ class Watcher:
                 say(logging.INFO, _all_clear(record, is_fresh=self.engine.history.is_fresh))
         if self._stop_on is not None:
             self._stop_for = first_reaching(findings, self._stop_on)
-        scalars = self._logbook.write(record, findings, self._notes, findings_changed=is_first or findings != known)
+        scalars = self._logbook.write_record(record, findings)
+        self._logbook.write_verdict(findings, self._notes, is_complete=True)
         if self.on_scalars is not None:
             self.on_scalars(scalars, record.step)
 
@@ -192,6 +185,7 @@ class Watcher:
     def fail(self, error: Exception) -> None:
         if self._closed:
             return
+        self._has_stopped = True
         expected = isinstance(error, Unmeasurable)
         reason = str(error) if expected else f"it hit a fault of its own, {error!r}"
         self._notes.append(f"Watching stopped at step {self.recorder.step.number}, and training goes on: {reason}.")
@@ -200,7 +194,7 @@ class Watcher:
         self.close()
 
     def _speaks(self) -> bool:
-        return self.recorder.ranks is None or self.recorder.ranks.speaks
+        return not hasattr(self, "recorder") or self.recorder.ranks is None or self.recorder.ranks.speaks
 
 
 watch = Watcher

@@ -11,13 +11,13 @@ from initwatch.display.table import marked_layers
 from initwatch.display.text import (
     TITLES,
     active_alarms,
-    caveats,
     circumstances,
     evidence_items,
     figure_text,
     first_sentence,
     layer_label,
     layer_list,
+    notes_beside_verdict,
     printable,
     printable_lines,
     verdict,
@@ -38,16 +38,16 @@ def escape(text: str) -> str:
     return html.escape("\n".join(printable_lines(text)))
 
 
-def status(findings: Sequence[Finding], has_data: bool) -> str:
-    """The worst active alarm's severity, else "ok", or "empty" when nothing was checked."""
+def status(findings: Sequence[Finding], was_seen: bool) -> str:
+    """The worst active alarm's severity, else "ok", or "empty" when some or all of the run was not seen."""
     severities = {finding.severity for finding in active_alarms(findings)}
     if severities:
         return "error" if "error" in severities else "warning"
-    return "ok" if has_data else "empty"
+    return "ok" if was_seen else "empty"
 
 
 def verdict_html(report: Report, lead: str = "") -> str:
-    state = status(report.findings, bool(report.layers))
+    state = status(report.findings, bool(report.layers) and report.is_complete)
     return (
         f'<p class="iw-verdict iw-{state}" role="status"><span class="iw-sign" aria-hidden="true">{SIGNS[state]}</span>'
         f"<span>{escape(lead + verdict(report))}</span></p>"
@@ -55,7 +55,7 @@ def verdict_html(report: Report, lead: str = "") -> str:
 
 
 def diagnosis_html(report: Report, lead: str = "") -> str:
-    notes = "".join(f'<p class="iw-note">{escape(note)}</p>' for note in report.notes)
+    notes = "".join(f'<p class="iw-note">{escape(note)}</p>' for note in notes_beside_verdict(report))
     return verdict_html(report, lead) + notes + "".join(starmap(_finding_html, enumerate(report.findings)))
 
 
@@ -82,11 +82,6 @@ def table_html(report: Report, axis: Sequence[str]) -> str:
         for name, stats in report.layers.items()
     ]
     return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
-
-
-def provenance(report: Report) -> str:
-    """Where the step's figures come from, when that is not the step itself."""
-    return " ".join(caveats(report)[len(report.notes) :])
 
 
 def panel_html(diagnosis: str = "", table: str | None = "", *, heat_maps: bool = True) -> str:

@@ -89,18 +89,32 @@ def verdict(report: Report) -> str:
     """One sentence on the whole report."""
     alarms = active_alarms(report.findings)
     scope = counted(len(report.layers), "layer") + ("" if report.step is None else f" at step {report.step}")
+    why = "".join(f" {printable(note)}" for note in report.notes)
+    gap = "" if report.is_complete else f" Part of the run was not seen.{why}"
     if alarms:
         rules = ", ".join(dict.fromkeys(printable(finding.rule) for finding in alarms))
-        return f"{counted(len(alarms), 'alarm')} ({rules}); checked {scope}."
+        return f"{counted(len(alarms), 'alarm')} ({rules}); checked {scope}.{gap}"
     if not report.layers:
-        return "No data: no layer was measured, so nothing was checked."
+        return f"No data: no layer was measured, so nothing was checked.{gap}"
+    if not report.is_complete:
+        return f"Incomplete: no alarm, but part of the run was not seen; checked {scope}.{why}"
     cleared = sum(finding.is_alarm for finding in report.findings)
     return f"No alarm; checked {scope}." + (f" {counted(cleared, 'earlier alarm')} cleared." if cleared else "")
 
 
 def caveats(report: Report) -> list[str]:
     """What a reader must know to trust the figures."""
-    lines = [printable(note) for note in report.notes]
+    return [*map(printable, notes_beside_verdict(report)), *provenance(report)]
+
+
+def notes_beside_verdict(report: Report) -> tuple[str, ...]:
+    """The verdict of an incomplete report already holds its notes."""
+    return report.notes if report.is_complete else ()
+
+
+def provenance(report: Report) -> list[str]:
+    """Where the step's statistics come from, when that is not the step itself."""
+    lines = []
     if report.replayed:
         lines.append("These figures are replayed: they come from an eager rerun of a compiled step.")
     if report.detail_step is not None:

@@ -9,9 +9,9 @@ from typing import Any
 from plotly.graph_objects import Figure
 
 from initwatch.display.figures import depth_profile
-from initwatch.display.markup import PROFILES, provenance, table_html
+from initwatch.display.markup import PROFILES, table_html
 from initwatch.display.table import named_layers
-from initwatch.display.text import active_alarms
+from initwatch.display.text import active_alarms, provenance
 from initwatch.findings import Finding
 from initwatch.report import Report
 
@@ -44,7 +44,7 @@ def step_view(reports: Mapping[str, Report], axis: Sequence[str]) -> dict[str, A
     return {
         "profiles": {figure: figure_data(depth_profile(figure, axis, runs)) for figure in PROFILES},
         "table": table_html(first, axis),
-        "provenance": provenance(first),
+        "provenance": " ".join(provenance(first)),
     }
 
 

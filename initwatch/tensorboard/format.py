@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -13,19 +15,37 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 
-from initwatch.records import FIGURES, StepRecord
+from initwatch.records import FIGURES, StepPoint, StepRecord
 
-VERSION = 1
+VERSION = 2
 PLUGIN = "initwatch"
 
 HEADER = "initwatch.data/header"
 ORDER = "initwatch.data/order"
 RECORD = "initwatch.data/record"
 FINDINGS = "initwatch.data/findings"
+POINTS = "initwatch.data/points"
+
+# TensorBoard's Python loader follows only the file that sorts last. The "0" keeps that the user's own.
+FILE_PREFIX = "events.out.tfevents.0.initwatch."
+INCOMPLETE = ".incomplete"
+"""Ends the name of a file after which the watcher could write no more."""
+
+POINT = np.dtype([("step", "<i8"), ("loss", "<f8"), ("learning_rate", "<f8"), ("has_loss", "?"), ("has_rate", "?")])
+FORMAT_1_FIGURES = (
+    *("activation_mean", "activation_std", "signal_std", "grad_norm", "grad_norm_ratio"),
+    *("weight_grad_norm", "update_ratio", "dead_fraction", "saturated_fraction"),
+)
 
 _figures_of = attrgetter(*FIGURES)
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
+_POINT = struct.Struct("<qdd??")
+_PART = re.compile(rf"(.*?)(?:\.part(\d+))?(?:{re.escape(INCOMPLETE)})?", re.DOTALL)
+
+
+class DamagedEventError(OSError):
+    """An event is all there, and does not match its checksum."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +68,34 @@ class Figures:
         return np.packbits(self.measured).tobytes(), self.values[self.measured].astype("<f8").tobytes()
 
     @classmethod
-    def decode(cls, mask: bytes, numbers: bytes, layers: int) -> Figures:
-        shape = (layers, len(FIGURES))
-        measured = np.unpackbits(np.frombuffer(mask, np.uint8), count=layers * len(FIGURES)).view(bool).reshape(shape)
+    def decode(cls, mask: bytes, numbers: bytes, layers: int, stored: Sequence[str]) -> Figures:
+        """`stored` names the columns that the file has."""
+        shape = (layers, len(stored))
+        measured = np.unpackbits(np.frombuffer(mask, np.uint8), count=layers * len(stored)).view(bool).reshape(shape)
         values = np.full(shape, np.nan)
         values[measured] = np.frombuffer(numbers, "<f8")
-        return cls(values, measured)
+        if stored == FIGURES:
+            return cls(values, measured)
+        columns = [stored.index(name) if name in stored else 0 for name in FIGURES]
+        return cls(values[:, columns], measured[:, columns] & [name in stored for name in FIGURES])
+
+
+def pack_point(point: StepPoint) -> bytes:
+    """A row of type `POINT`."""
+    step, loss, rates = point
+    rate = max(rates) if rates else math.nan
+    return _POINT.pack(step, math.nan if loss is None else loss, rate, loss is not None, bool(rates))
+
+
+def part_name(path: str, number: int) -> str:
+    return f"{path}.part{number:06}" if number else path
+
+
+def split_part_name(path: str) -> tuple[str, int]:
+    """The inverse of `part_name`."""
+    match = _PART.fullmatch(path)
+    assert match
+    return match[1], int(match[2] or 0)
 
 
 def to_json(value: Any) -> bytes:
@@ -73,12 +115,15 @@ def frame(event: bytes) -> bytes:
 
 
 def unframe(file: IO[bytes]) -> Iterator[bytes]:
-    """The events from the file's position on, up to the first that is cut short or damaged."""
-    while True:
-        length = file.read(_LENGTH.size)
-        if len(length) < _LENGTH.size or file.read(_CHECKSUM.size) != _checksum(length):
-            return
-        event = file.read(*_LENGTH.unpack(length))
-        if file.read(_CHECKSUM.size) != _checksum(event):
-            return
+    """The events from the file's position on. A last one that is cut short, as in a live or killed run, is left out."""
+
+    def checked(size: int) -> bytes | None:
+        data, checksum = file.read(size), file.read(_CHECKSUM.size)
+        if len(data) < size or len(checksum) < _CHECKSUM.size:
+            return None
+        if checksum != _checksum(data):
+            raise DamagedEventError("an event does not match its checksum")
+        return data
+
+    while (length := checked(_LENGTH.size)) and (event := checked(*_LENGTH.unpack(length))) is not None:
         yield event

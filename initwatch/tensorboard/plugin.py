@@ -18,7 +18,8 @@ from initwatch.display.text import active_alarms, printable
 from initwatch.records import FIGURES
 from initwatch.tensorboard import run_views
 from initwatch.tensorboard.format import PLUGIN, to_json
-from initwatch.tensorboard.reader import LogDirectory, Run
+from initwatch.tensorboard.reader import LogDirectory
+from initwatch.tensorboard.run import Run
 
 SCRIPT = "text/javascript"
 ONE_DAY = 24 * 60 * 60
@@ -83,14 +84,15 @@ class InitWatchPlugin(TBPlugin):
         self._refresh()
         listing = []
         for name, run in self._runs.items():
-            status = markup.status(run.findings, bool(run.layers))
+            status = markup.status(run.findings, bool(run.layer_names) and run.is_complete)
             rules = ", ".join(dict.fromkeys(printable(alarm.rule) for alarm in active_alarms(run.findings)))
             listing.append(
                 {
                     "name": name,
                     "status": status,
                     "sign": markup.SIGNS[status],
-                    "summary": rules or ("no alarm" if run.layers else "no data"),
+                    "summary": rules
+                    or ("incomplete" if not run.is_complete else "no alarm" if run.layer_names else "no data"),
                     "started": run.started_at,
                     "revision": run.revision,
                 }

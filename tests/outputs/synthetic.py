@@ -56,7 +56,7 @@ def write_run(log_dir, layers, steps, fade=1.0, findings=None):
     """Unless told its findings, a run has the vanishing one if it fades, and none if it does not."""
     if findings is None:
         findings = [vanishing(layers[: len(layers) * 2 // 3])] if fade < 1 else []
-    writer = EventWriter(log_dir, layer_names=layers, start_step=steps[0])
+    writer = EventWriter(str(log_dir), start_step=steps[0])
     for step in steps:
         writer.write_step(record(step, layers, fade), {"initwatch/alarms": len(findings)})
         if step == steps[0]:

@@ -65,9 +65,9 @@ def test_one_event_file_can_be_named():
 )
 def test_nothing_to_read_is_explained(capsys, monkeypatch, arguments, words):
     Path("empty").mkdir()
-    writer.EventWriter("unstarted", layer_names=LAYERS).close()
+    writer.EventWriter("unstarted").close()
     write_run("sound", LAYERS, range(1))
-    monkeypatch.setattr(writer, "VERSION", 2)
+    monkeypatch.setattr(writer, "VERSION", 99)
     write_run("newer", LAYERS, range(1))
     assert main(["report", *arguments]) == 2
     output = capsys.readouterr()

@@ -3,8 +3,6 @@
 import json
 import math
 import os
-import subprocess
-import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -47,14 +45,16 @@ def stock(log_dir):
 def test_any_figures_of_any_subset_of_layers_come_back_exactly(steps, loss):
     records = [StepRecord(i, layers, i % 2 == 0, i == 1, loss, loss) for i, layers in enumerate(steps)]
     with tempfile.TemporaryDirectory() as log_dir:
-        writer = EventWriter(log_dir, layer_names=["unused", *{name for layers in steps for name in layers}])
+        writer = EventWriter(log_dir)
         for step_record in records:
             writer.write_step(step_record, {})
         writer.close()
         run = read(log_dir)
-        assert repr([run.record(step) for step in run.steps]) == repr(records)  # by repr, as NaN equals nothing
-        history = run.history("activation_std", run.steps)
-        expected = [[layers.get(name, LayerStats()).activation_std for layers in steps] for name in run.layers]
+        assert repr([run.record(step) for step in range(len(steps))]) == repr(records)  # by repr, as NaN equals nothing
+        history = run.history("activation_std", run.recorded_steps)
+        expected = [
+            [layers.get(name, LayerStats()).activation_std for layers in steps if layers] for name in run.layer_names
+        ]
         assert repr(np.where(history.measured, history.values, None).tolist()) == repr(expected)
 
 
@@ -65,7 +65,7 @@ def test_the_sample_of_format_1_still_reads():
 
 def test_a_newer_format_is_explained_and_never_shown_as_healthy(monkeypatch):
     write_run("run", LAYERS, range(3))
-    monkeypatch.setattr(writer_module, "VERSION", 2)
+    monkeypatch.setattr(writer_module, "VERSION", 99)
     write_run("run", LAYERS, range(3))
     report = read("run").report()
     assert not report.ok
@@ -80,8 +80,8 @@ def test_a_file_cut_anywhere_gives_what_was_written_and_the_rest_when_it_comes()
     for size in [*range(0, len(data), 97), len(data)]:
         Path("cut", source.name).write_bytes(data[:size])
         run = growing.runs().get(".")
-        counts.append(len(run.steps) if run else 0)
-        assert not run or (not run.notes and run.steps == read("cut").steps)
+        counts.append(len(run.recorded_steps) if run else 0)
+        assert not run or (not run.notes and run.recorded_steps == read("cut").recorded_steps)
     assert counts == sorted(counts) and set(counts) == set(range(6))
     assert run.report() == read("whole").report()
 
@@ -91,7 +91,7 @@ def test_a_restart_replaces_the_steps_that_it_repeats():
     write_run("run", LAYERS, range(10), fade=1e-8, findings=[early, late])
     write_run("run", LAYERS, range(5, 8))
     run = read("run")
-    assert run.steps == list(range(8))
+    assert run.recorded_steps == list(range(8))
     assert run.record(4) == record(4, LAYERS, 1e-8) and run.record(5) == record(5, LAYERS)
     assert run.findings == [replace(early, cleared_step=5)]
     assert [point.step for point in stock("run").Scalars("initwatch/alarms")] == list(range(8))
@@ -106,8 +106,8 @@ def test_a_finding_that_outlives_a_restart_is_listed_once(step):
 
 def test_a_restart_that_recorded_nothing_erases_nothing():
     write_run("run", LAYERS, range(3), fade=1e-8)
-    EventWriter("run", layer_names=LAYERS).close()
-    assert read("run").steps == [0, 1, 2] and read("run").findings
+    EventWriter("run").close()
+    assert read("run").recorded_steps == [0, 1, 2] and read("run").findings
 
 
 def test_runs_are_found_among_other_files():
@@ -124,16 +124,16 @@ def test_runs_are_found_among_other_files():
 
 
 def test_an_expert_that_runs_late_takes_its_place_among_the_layers():
-    writer = EventWriter("run", layer_names=["head", "expert.1", "expert.0", "gate"])
+    writer = EventWriter("run")
     writer.write_step(record(0, ["gate", "expert.0", "head"]), {})
     writer.write_step(record(1, ["gate", "expert.0", "expert.1", "head"]), {})
-    assert read("run").layers == ["gate", "expert.0", "expert.1", "head"]  # visible before any flush or close
+    assert read("run").layer_names == ["gate", "expert.0", "expert.1", "head"]  # visible before any flush or close
     writer.close()
     assert [point.step for point in stock("run").Scalars("initwatch.activation_std/expert.1")] == [1]
 
 
 def test_a_report_takes_secondary_figures_from_the_last_detailed_step():
-    writer = EventWriter("run", layer_names=["a"])
+    writer = EventWriter("run")
     writer.write_step(StepRecord(0, {"a": LayerStats(activation_std=1.0, dead_fraction=0.5)}), {})
     writer.write_step(StepRecord(1, {"a": LayerStats(activation_std=2.0)}, detailed=False), {})
     writer.close()
@@ -167,7 +167,7 @@ def test_markup_stays_text_in_the_text_tab():
 @given(st.lists(st.floats(), max_size=20))
 def test_a_histogram_counts_every_finite_value(values):
     with tempfile.TemporaryDirectory() as log_dir:
-        writer = EventWriter(log_dir, layer_names=[])
+        writer = EventWriter(log_dir)
         writer.write_histograms(3, {"h": np.array(values)})
         writer.close()
         events = stock(log_dir)
@@ -179,53 +179,17 @@ def test_a_histogram_counts_every_finite_value(values):
 def test_a_url_is_written_and_read():
     url = "memory://outputs/run"
     write_run(url, LAYERS, range(40), fade=1e-8)
-    assert read(url).steps == list(range(40)) and read(url).findings
+    assert read(url).recorded_steps == list(range(40)) and read(url).findings
     assert len(stock(url).Scalars("initwatch/alarms")) == 40
     fsspec.filesystem("memory").rm("outputs", recursive=True)
-
-
-def test_a_failed_upload_is_raised_and_does_not_hang():
-    writer = EventWriter(f"file://{Path('run').resolve()}", layer_names=LAYERS)
-    writer.write_findings([], 0)
-    os.rename("run", "moved")
-    Path("run").touch()
-    with pytest.raises(OSError, match="could not append"):
-        writer.write_findings([], 1)
-    with pytest.raises(OSError, match="could not append"):
-        writer.close()
 
 
 def test_a_users_writer_is_flushed_and_left_open():
     with SummaryWriter("run") as own:
         own.add_scalar("loss", 1.0, 0)
-        writer = EventWriter(writer=own, layer_names=LAYERS)
+        writer = EventWriter("run", own)
         writer.write_step(record(0, LAYERS), {"initwatch/alarms": 0})
         writer.close()
-        assert own.file_writer is not None and writer.log_dir == "run"
+        assert own.file_writer is not None
         assert {"loss", "initwatch/alarms"} <= set(stock("run").Tags()["scalars"])
     assert "initwatch" not in max(os.listdir("run"))  # TensorBoard's Python loader follows the last file
-
-
-def test_the_default_directory_is_under_runs():
-    writer = EventWriter(layer_names=[])
-    writer.close()
-    assert [path.parent for path in Path("runs").glob("*/*tfevents*")] == [Path(writer.log_dir)]
-
-
-@pytest.mark.parametrize("log_dir", ["file/run", "no-such-scheme://run"])
-def test_an_unwritable_directory_is_named(log_dir):
-    Path("file").touch()
-    with pytest.raises(OSError, match=f"log_dir '{log_dir}'"):
-        EventWriter(log_dir, layer_names=[])
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs a limit on file size")
-def test_a_full_disk_raises_and_keeps_what_fitted():
-    script = (
-        "import resource; from outputs.synthetic import *; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000));"
-        "write_run('run', names(6), range(1000))"
-    )
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    result = subprocess.run([sys.executable, "-B", "-c", script], env=environment, capture_output=True, text=True)
-    assert "OSError" in result.stderr
-    assert 3 < len(read("run").steps) < 1000

@@ -132,7 +132,7 @@ def test_the_empty_state_gives_way_to_a_live_run(page):
         tab = serving.open_tab(page, url)
         expect(tab.get_by_text("No initwatch run here yet")).to_be_visible()
 
-        writer = EventWriter("not yet/live", layer_names=LAYERS)
+        writer = EventWriter("not yet/live")
         expect(tab.locator(".iw-verdict")).to_contain_text("No data")
         expect(tab.locator("#runs b")).to_have_text("named/live")
         writer.write_step(record(0, LAYERS), {})
