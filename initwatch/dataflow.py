@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Literal
-
-from initwatch.rules.thresholds import TRAINED_SHARE
-
-if TYPE_CHECKING:
-    from initwatch.analysis.graph import Graph
+from typing import Literal
 
 Kind = Literal[
     "input",
@@ -81,8 +76,10 @@ class Weight:
     """Under weight normalisation, the parameter that holds the length."""
     padding_row: int | None = None
     identical_units: bool = False
+    row_correlation: tuple[float, int] | None = None
+    """How many standard deviations more alike a matrix's rows are than a random one's, and how many were compared."""
     trained: bool | None = False
-    """Whether its values show the structure that training leaves. None: it cannot be told."""
+    """Filled in by `Graph`. None: it cannot be told."""
     has_gradient: bool = False
     """Measured only for weights that are all zero."""
     like: str | None = None
@@ -106,10 +103,9 @@ class Weight:
         return self.rms * (self.multiplier or 1.0) * math.sqrt(self.fan_in)
 
 
-def mostly_trained(weights: Iterable[Weight]) -> bool:
-    matrices = [weight for weight in weights if weight.role in DRAWN_ROLES and not weight.is_buffer]
-    trained = sum(math.prod(weight.shape) for weight in matrices if weight.trained)
-    return trained > TRAINED_SHARE * sum(math.prod(weight.shape) for weight in matrices)
+def unnumbered(name: str) -> str:
+    """The same for the weights that play one part in each of several numbered blocks."""
+    return re.sub(r"\d+", "#", name)
 
 
 @dataclass(frozen=True)
@@ -140,6 +136,8 @@ class Node:
     """Of a recurrent layer: how much a gradient grows on its way back through `time_steps`."""
     time_steps: int = 0
     channels_first: bool | None = None
+    stacked_layers: int = 1
+    """Of a fused recurrent module."""
 
 
 @dataclass(frozen=True)
@@ -150,9 +148,3 @@ class Dataflow:
     weights: Mapping[str, Weight] = field(default_factory=dict)
     selected: frozenset[str] = frozenset()
     """The modules that `include` and `exclude` leave in."""
-
-    @cached_property
-    def graph(self) -> Graph:
-        from initwatch.analysis.graph import Graph
-
-        return Graph(self)

@@ -38,11 +38,15 @@ class Chain:
 
     @property
     def without_weakest(self) -> float:
-        """Of a stacked recurrent module only half is left out: its layers are not all one gate."""
+        """The total without its weakest part, since a small layer or two soon grow.
+
+        That is the weakest stage, or where that is several layers deep, half of it and at most two layers' share.
+        """
         if not self.gains:
             return 1.0
         weakest, stage = min(zip(self.gains, self.stages, strict=True), key=lambda pair: pair[0])
-        return _product(sorted(self.gains)[1:]) * (math.sqrt(weakest) if stage.is_stacked else 1.0)
+        depth = stage.layers_in_series
+        return _product(sorted(self.gains)[1:]) * (weakest ** max(0.5, 1 - 2 / depth) if depth > 1 else 1.0)
 
     @property
     def typical(self) -> float:

@@ -7,10 +7,15 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from initwatch.analysis.training import with_training
 from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, WEIGHTED_KINDS, Dataflow, Node, Weight
 
 LOOK_AHEAD = 12
 """Operations between a weight and its activation or attention: room for a hand-written norm and rotary embeddings."""
+STEPS_PAST_A_LAYER = 2
+"""Where a weight's output goes straight into another layer, only an activation this near still counts as its own."""
+STEPS_TO_SOFTMAX = 4
+"""From attention scores: room for a scale, a mask and a bias."""
 ANCESTOR_SEARCH = 2000
 MAX_TRUNKS = 8
 LOOP_USES = 4
@@ -35,10 +40,14 @@ class Stage:
     def is_normalised(self) -> bool:
         return any(node.kind == "norm" for node in self.nodes)
 
-    @property
-    def is_stacked(self) -> bool:
-        """A fused recurrent module of several layers."""
-        return any(name.endswith("weight_hh_l1") for node in self.weighted for name in node.weights)
+    @cached_property
+    def layers_in_series(self) -> int:
+        """The fewest weighted layers on any way through it: 0 for a residual block."""
+        fewest = {self.start.index: 0}
+        for node in self.nodes:
+            before = min((fewest[index] for index in node.inputs if index in fewest), default=0)
+            fewest[node.index] = before + (node.kind in WEIGHTED_KINDS) * node.stacked_layers
+        return fewest[self.end.index]
 
     @property
     def is_plain(self) -> bool:
@@ -75,7 +84,7 @@ def ratio(part: float | None, whole: float | None) -> float | None:
 
 class Graph:
     def __init__(self, dataflow: Dataflow) -> None:
-        self.nodes, self.weights, self.selected = dataflow.nodes, dataflow.weights, dataflow.selected
+        self.nodes, self.weights, self.selected = dataflow.nodes, with_training(dataflow.weights), dataflow.selected
         self.consumers: list[list[Node]] = [[] for _ in self.nodes]
         self.depth: list[int] = []
         """The most weighted nodes on any path up to each node."""
@@ -172,7 +181,11 @@ class Graph:
                         return Follower(None, factor, normalised, below)
                     if below.kind in WEIGHTED_KINDS:
                         first = first or Follower(None, factor, normalised)
-                    elif self._passes_through(below) and below.index not in seen and not (first and step > 2):
+                    elif (
+                        self._passes_through(below)
+                        and below.index not in seen
+                        and not (first and step > STEPS_PAST_A_LAYER)
+                    ):
                         seen.add(below.index)
                         scaled = factor * abs(below.constant or 1.0) if below.kind == "scale" else factor
                         # A norm after a residual sum acts on the whole stream, not on this layer.
@@ -262,7 +275,7 @@ class Graph:
             return node.kind == "attention"
         if any(self.nodes[index].kind == "softmax" for index in node.inputs):
             return True
-        for _ in range(4):  # a scale, a mask, a bias
+        for _ in range(STEPS_TO_SOFTMAX):
             node = next(iter(self.consumers[node.index]), node)
             if node.kind not in PASS_THROUGH:
                 break

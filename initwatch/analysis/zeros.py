@@ -33,6 +33,16 @@ def gates_in_series(graph: Graph) -> list[Weight]:
     return [gate for gate in max(map(gates, graph.trunks), key=len, default=[]) if gate.layer in graph.selected]
 
 
+def is_second_factor(graph: Graph, weight: Weight) -> bool:
+    """Whether it ends a side branch straight after another zero matrix, as LoRA's B does if A is zero too."""
+    node = graph.node_of(weight)
+    below = graph.consumers[node.index]
+    below = graph.consumers[below[0].index] if below and below[0].kind == "scale" else below
+    is_added = any(n.kind == "sum" and any(graph.nodes[i].rms for i in n.inputs) for n in below)
+    sources = (graph.nodes[index] for index in node.inputs[:1])
+    return is_added and any(w.is_zero for source in sources for w in graph.weights_of(source, ["matrix"]))
+
+
 def _is_factor(weight: Weight) -> bool:
     """A zero that is first computed with, as in `1 + weight`, need not block anything."""
     return weight.role in FACTOR_ROLES and weight.multiplier is not None

@@ -21,6 +21,8 @@ class Edit:
     """Draw this many matrices side by side, each by itself."""
     centred: bool = False
     """Make each unit's weights sum to zero, so that an input's mean does not pass."""
+    is_lossless: bool = False
+    """It overwrites nothing of worth, even in a trained layer."""
 
     @property
     def name(self) -> str:

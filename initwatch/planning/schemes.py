@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from initwatch.analysis.graph import Graph
-from initwatch.dataflow import MATRIX_ROLES, Node, Weight
+from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Node, Weight
 from initwatch.planning.edits import Edit, filled, normal, rounded
 
 SCHEMES = ("auto", "he", "xavier", "orthogonal")
@@ -24,6 +24,12 @@ TIED_LOGIT = 3.0
 """A tied embedding also makes the logits, and a token's logit for itself is up to the width times its std."""
 COORDINATES = 4
 """A sine network's first layer sets its frequencies. With this few inputs it takes the wide draw of SIREN."""
+NEUTRAL_VALUES = {"gain": 1, "scale": 1, "running-variance": 1}
+FEWEST_TO_CENTRE = 8
+"""Inputs of a unit. Making fewer weights sum to zero would take away too much of what it can tell apart."""
+SIGMOID_SLOPE = 0.25
+LARGEST_GATE_BIAS, LARGEST_HEAD_BIAS = 10, 1e6
+"""Beyond these, a bias is no longer taken for a forget gate's, a class prior or the targets' mean."""
 
 
 def tied_std(width: int) -> float:
@@ -44,8 +50,12 @@ class Style:
     """Leave out a ReLU's gain in a recurrence, where it is on the edge of blowing up."""
 
 
+REPAIR_STYLE = Style(small_head=False, damp_branches=True, gentle_loops=True)
+"""The head keeps the signal's size: a small one would make the layers before it wait for their gradient."""
+
+
 class Schemes:
-    def __init__(self, graph: Graph, style: Style) -> None:
+    def __init__(self, graph: Graph, style: Style = REPAIR_STYLE) -> None:
         self._graph, self._style = graph, style
         tied = [weight for weight in graph.weights.values() if self.is_tied(weight)]
         self._tied_stds = {weight.shape[-1]: self._tied_std(weight) for weight in tied}
@@ -65,7 +75,11 @@ class Schemes:
         return weight.role == "recurrent" or weight.name in self._graph.loops
 
     def edit(self, weight: Weight) -> Edit:
-        """For a matrix or an embedding."""
+        """The usual starting values for a weight that plays its part."""
+        if weight.role not in DRAWN_ROLES:
+            if weight.role in ("shift", "other") and len(weight.shape) > 1:
+                return normal(weight, TABLE_STD, "reinitialize")
+            return filled(weight, NEUTRAL_VALUES.get(weight.role, 0) * (weight.multiplier is not None), "reinitialize")
         graph, style = self._graph, self._style
         node = graph.node_of(weight)
         if weight.role == "embedding" or self.is_tied(weight):
@@ -86,7 +100,8 @@ class Schemes:
         if style.critical and activation in ("tanh", "sigmoid") and weight.unit_axis is not None:
             if activation == "tanh":
                 return self._orthogonal(weight, 1.0)
-            return replace(self._plain(weight, 4 / math.sqrt(weight.fan_in), "xavier"), centred=weight.fan_in > 8)
+            edit = self._plain(weight, 1 / SIGMOID_SLOPE / math.sqrt(weight.fan_in), "xavier")
+            return replace(edit, centred=weight.fan_in > FEWEST_TO_CENTRE)
         scheme = style.scheme
         if scheme == "auto":
             is_orthogonal = self.is_loop(weight) or follower.attention is not None
@@ -122,7 +137,7 @@ class Schemes:
             return False
         largest = max(bias.highest, -bias.lowest)
         default_bound = 1.001 / math.sqrt(matrices[-1].fan_in)
-        return default_bound < largest < (10 if node.kind == "recurrent" else 1e6)
+        return default_bound < largest < (LARGEST_GATE_BIAS if node.kind == "recurrent" else LARGEST_HEAD_BIAS)
 
     def _tied_std(self, weight: Weight) -> float:
         """A model that scales its logits down by itself has room for a larger table."""

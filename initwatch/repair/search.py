@@ -13,12 +13,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
+from initwatch.analysis.graph import Graph
 from initwatch.capture.model.index import ModelIndex, Patterns
 from initwatch.capture.replay.sandbox import forked_randomness, seed_generators
 from initwatch.dataflow import DRAWN_ROLES
 from initwatch.findings import Finding
 from initwatch.planning.code import code_for
-from initwatch.planning.plans import Plan, Planner
+from initwatch.planning.plans import Plan
 from initwatch.planning.schemes import SCHEMES, Schemes, Style
 from initwatch.preflight import Preflight
 from initwatch.records import StepRecord
@@ -26,7 +27,9 @@ from initwatch.repair.apply import Editor
 from initwatch.repair.rescale import rescaled
 from initwatch.repair.result import Repair
 from initwatch.report import Report
+from initwatch.rules.context import History
 from initwatch.rules.options import RulesOption
+from initwatch.rules.start.advice import planner_for
 
 HOW: dict[str | None, str] = {
     "he": "with He initialisation",
@@ -78,7 +81,7 @@ def initialize(
     preflight = Preflight(model, run, None, include, exclude, rules, _is_replicated(model))
     record = preflight.measure()
     assert record.dataflow is not None
-    graph = record.dataflow.graph
+    graph = Graph(record.dataflow)
     schemes = Schemes(graph, Style(scheme, distribution, mode))
     matrices = (w for w in graph.weights.values() if w.role in DRAWN_ROLES and w.trainable)
     edits = list(schemes.with_companions(schemes.edit(w) for w in matrices if w.layer in graph.selected))
@@ -131,8 +134,8 @@ class _Search:
         fault = _init_fault(before)
         if fault is None or self._record.dataflow is None:
             return Repair(f"Changed nothing: {_why_not(before, self._preflight.model_index)}", before, before)
-        symptoms = {fault.rule, *(consequence.rule for consequence in fault.consequences)}
-        planner = Planner(self._record.dataflow.graph, symptoms, self._preflight.rules.limits)
+        rules = [r for f in (fault, *fault.consequences) for r in self._preflight.rules.active if r.name == f.rule]
+        planner = planner_for(History(self._preflight.rules.limits, is_fresh=True).add(self._record), rules)
         try:
             found, is_safe = self._best(planner.plans(protect=True)), True
             if found is None:
@@ -180,7 +183,7 @@ class _Search:
         if self._record.dataflow is not None and not preflight.model_index.is_sharded():
             for plan in drawn[:2]:
                 self._hold(plan)
-                level = partial(rescaled, preflight.model_index, preflight.call(), self._record.dataflow.graph, plan)
+                level = partial(rescaled, preflight.model_index, preflight.call(), Graph(self._record.dataflow), plan)
                 yield replace(preflight.agree(level), is_targeted=False)
 
     def _hold(self, plan: Plan) -> None:

@@ -10,7 +10,7 @@ from functools import cached_property
 from statistics import median
 
 from initwatch.analysis.graph import Graph, Stage, ratio
-from initwatch.dataflow import mostly_trained
+from initwatch.analysis.training import mostly_trained
 from initwatch.findings import Cause
 from initwatch.records import LayerStats, StepRecord
 from initwatch.rules.thresholds import PASSED_ON, SETTLING_RECORDS, SOUND_SCALE, Thresholds
@@ -41,6 +41,7 @@ class StepDigest:
 class RuleContext:
     record: StepRecord
     first: StepRecord
+    first_graph: Graph | None
     limits: Thresholds
     is_fresh: bool
     """The first record saw the weights before any training in this run."""
@@ -53,15 +54,11 @@ class RuleContext:
     lowest_loss: float | None = None
     """Since the first few steps."""
 
-    @property
+    @cached_property
     def graph(self) -> Graph:
         """The latest dataflow, which only the rules for the start may ask for."""
         assert self.record.dataflow is not None
-        return self.record.dataflow.graph
-
-    @property
-    def first_graph(self) -> Graph | None:
-        return self.first.dataflow.graph if self.first.dataflow else None
+        return self.first_graph if self.first_graph and self.record is self.first else Graph(self.record.dataflow)
 
     @property
     def is_adaptive(self) -> bool:
@@ -126,6 +123,7 @@ class History:
         self.is_fresh = is_fresh
         self._limits = limits
         self._first: StepRecord | None = None
+        self._first_graph: Graph | None = None
         self._opening: list[StepDigest] = []
         self._recent: deque[StepDigest] = deque(maxlen=RECENT_DIGESTS)
         self._peak_update = self._peak_ratio = 0.0
@@ -133,14 +131,17 @@ class History:
 
     def add(self, record: StepRecord) -> RuleContext:
         if self._first is None:
-            self._first = record
+            self._first, self._first_graph = record, Graph(record.dataflow) if record.dataflow else None
         elif record.dataflow is not None and self._first.dataflow is not None:
             # What has been trained since the start is still the start's responsibility.
             then = self._first.dataflow.weights
-            weights = {n: replace(w, trained=then.get(n, w).trained) for n, w in record.dataflow.weights.items()}
+            weights = {
+                n: replace(w, row_correlation=then.get(n, w).row_correlation)
+                for n, w in record.dataflow.weights.items()
+            }
             record = replace(record, dataflow=replace(record.dataflow, weights=weights))
         if record.detailed:
-            digest = digest_of(record, self._first.dataflow.graph if self._first.dataflow else None)
+            digest = digest_of(record, self._first_graph)
             self._recent.append(digest)
             self._opening += [digest][: OPENING_DIGESTS - len(self._opening)]
             self._peak_update = max(self._peak_update, digest.update or 0.0)
@@ -148,7 +149,7 @@ class History:
             if digest.loss is not None and len(self._recent) > SETTLING_RECORDS:
                 self._lowest_loss = min(digest.loss, digest.loss if self._lowest_loss is None else self._lowest_loss)
         history = self._opening, list(self._recent), self._peak_update, self._peak_ratio, self._lowest_loss
-        return RuleContext(record, self._first, self._limits, self.is_fresh, *history)
+        return RuleContext(record, self._first, self._first_graph, self._limits, self.is_fresh, *history)
 
 
 def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:

@@ -79,8 +79,7 @@ class Engine:
         for fault in self._faults:
             finding = fault.finding
             if fault not in before and finding.cause == "init" and not finding.advice and record.dataflow is not None:
-                symptoms = {rule.name for rule in fault.rules}
-                fault.finding = replace(finding, advice=advice_for_init(context, symptoms, finding.layers))
+                fault.finding = replace(finding, advice=advice_for_init(context, fault.rules, finding.layers))
             elif finding.is_active and not fault.firing and not (finding.is_alarm and context.is_failing):
                 fault.finding = replace(finding, cleared_step=record.step)
         return [news for fault in self._faults if (news := _news(before.get(fault), fault.finding))]

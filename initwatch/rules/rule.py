@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import Literal
 
 from initwatch.findings import Finding
+from initwatch.planning.plans import Remedy
 from initwatch.rules.context import RuleContext
 
 When = Literal["start", "traced", "detailed", "later", "recorded", "suspect", "user"]
@@ -52,3 +53,5 @@ class Rule:
     """Its finding goes under an active alarm that leads to this outcome."""
     leads_to: tuple[Outcome, ...] = ("stall", "blow-up")
     """What its fault can account for."""
+    remedy: Callable[[RuleContext], Remedy] | None = None
+    """For a fault of the initialisation: what its advice, and `fix()`, should change."""

@@ -7,14 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from nets import Apply, batch, bits, he, loss_of, mlp, normal, sgd, train
-from rules.test_diagnosis import NOT_VISIBLE_AT_THE_START
+from rules.test_diagnosis import marked
 from torch import nn
 
 import initwatch
 from benchmarks.accuracy import CASES
-from initwatch.capture.trace.weights import _looks_trained
 
-FAULTS = [case for case in CASES if case.cause == "init" and case.name not in NOT_VISIBLE_AT_THE_START]
+FAULTS = [case for case in CASES if case.cause == "init"]
 
 
 def fix(model, **options):
@@ -37,7 +36,7 @@ def test_a_repaired_network_learns_with_the_optimizer_made_before():
     assert sum(train(model, optimizer, 300)[-20:]) / 20 < 1.1  # chance is 1.6
 
 
-@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", marked(FAULTS))
 def test_the_code_clears_the_alarm_on_a_fresh_copy(case):
     run, fresh = case.build(0), case.build(0)
     repair = initwatch.fix(run.model, run.first_loss, optimizer=run.optimizer)
@@ -150,24 +149,6 @@ def test_of_two_zero_factors_the_second_stays_a_gate():
             return self.base(x) + self.up(self.down(x))
 
     assert fix(Adapted()).changed == ("down.weight",)
-
-
-DRAWS = [
-    nn.init.normal_,
-    nn.init.uniform_,
-    nn.init.orthogonal_,
-    lambda w: nn.init.sparse_(w, 0.7),
-    lambda w: nn.init.normal_(w)[: len(w) // 2].mul_(100),
-    lambda w: nn.init.normal_(w, 5.0, 1e-2),
-]
-
-
-@given(st.integers(8, 300), st.integers(8, 300), st.sampled_from(DRAWS), st.integers(0, 999))
-def test_a_random_draw_is_never_taken_for_trained(rows, columns, draw, seed):
-    torch.manual_seed(seed)
-    weight = torch.empty(rows, columns)
-    draw(weight)
-    assert not _looks_trained(weight)
 
 
 def test_a_high_first_loss_that_the_whole_stack_makes_is_not_hidden_behind_a_small_head():

@@ -18,7 +18,12 @@ NOT_VISIBLE_AT_THE_START = {"open-forget-gates/shut", "loop-rnn-tanh/recurrent-s
 """See "What it misses" in docs/accuracy.md."""
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c.name not in NOT_VISIBLE_AT_THE_START], ids=lambda c: c.name)
+def marked(cases):
+    miss = pytest.mark.xfail(reason="one batch does not show it", strict=True)
+    return [pytest.param(case, id=case.name, marks=[miss] * (case.name in NOT_VISIBLE_AT_THE_START)) for case in cases]
+
+
+@pytest.mark.parametrize("case", marked(CASES))
 def test_the_benchmarks_cases(case):
     run = case.build(0)
     before = alarms(initwatch.check(run.model, run.first_loss, optimizer=run.optimizer).findings)

@@ -28,6 +28,7 @@ class Draft:
     weights: list[str] = field(default_factory=list)
     constant: float | None = None
     channels_first: bool | None = None
+    stacked_layers: int = 1
     hooked: bool = False
     size: int = 0
     samples: int = 0
@@ -62,6 +63,7 @@ class Draft:
             query, key = op.argument(0, "query"), op.argument(1, "key")
             self.take_peak(fused.attention_peak(query, key, op.kwargs.get("scale")), reducer)
         elif op.name in operations.RECURRENT:
+            self.stacked_layers = op.args[4 if isinstance(op.args[3], bool) else 5]
             self.time_probe = fused.time_gain_probe(function, op)
 
     def take_peak(self, peak: Tensor | None, reducer: StatReducer) -> None:
@@ -110,4 +112,5 @@ class Draft:
             time_gain,
             time_steps,
             self.channels_first,
+            stacked_layers=self.stacked_layers,
         )

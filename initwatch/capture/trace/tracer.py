@@ -97,7 +97,7 @@ class Tracer(TorchFunctionMode):
                 facts[name] = replace(weight, has_gradient=bool(local_values(gradient).any()))
         facts |= weights.idle_siblings(self._reducer, facts, self._stored.values())
         nodes = tuple(draft.finish(gradient_scale) for draft in self._drafts)
-        return Dataflow(nodes, weights.settle_training(facts), frozenset(p.name for p in self._model_index.selected))
+        return Dataflow(nodes, facts, frozenset(p.name for p in self._model_index.selected))
 
     def logits(self) -> Logits | None:
         """Of the last cross-entropy that the model itself computed."""

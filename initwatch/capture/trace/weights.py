@@ -1,9 +1,8 @@
-"""Facts about a weight's values: their scale, their symmetry, and whether training has shaped them."""
+"""Measure a weight's values: their scale, their symmetry, and how alike its rows are."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -14,10 +13,10 @@ from initwatch.capture.model.index import ModuleInfo
 from initwatch.capture.stats.reducer import StatReducer, read
 from initwatch.capture.tensors import is_readable, local_values
 from initwatch.capture.trace.operations import Use
-from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Weight, mostly_trained
-from initwatch.rules.thresholds import FEWEST_ROWS, TRAINED_GAINS, TRAINED_SIGMAS, UNSURE_SIGMAS
+from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Weight, unnumbered
 
 SAMPLE_ROWS, SAMPLE_COLUMNS = 128, 1024
+ROWS_TO_SCALE_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -70,48 +69,20 @@ def measure(reducer: StatReducer, stored: Stored, use: Use, derived: Derived) ->
         others = sorted({1, len(rows) // 2, len(rows) - 1})
         weight = replace(weight, identical_units=len(rows) > 3 and all(rows[0].equal(rows[i]) for i in others))
     if weight.role in DRAWN_ROLES and not (weight.identical_units or weight.is_constant):
-        weight = replace(weight, trained=_looks_trained(values))
+        weight = replace(weight, row_correlation=_row_correlation(values))
     return weight
 
 
 def idle_siblings(reducer: StatReducer, used: dict[str, Weight], everything: Iterable[Stored]) -> dict[str, Weight]:
     """Weights that did not run, where one that did differs only in its numbering: experts that got no token."""
-    by_pattern = {(_pattern(name), weight.shape): weight for name, weight in used.items() if weight.multiplier == 1}
+    by_pattern = {(unnumbered(name), weight.shape): weight for name, weight in used.items() if weight.multiplier == 1}
     found = {}
     for stored in everything:
-        twin = by_pattern.get((_pattern(stored.name), tuple(stored.tensor.shape)))
+        twin = by_pattern.get((unnumbered(stored.name), tuple(stored.tensor.shape)))
         if twin is not None and stored.name not in used and is_readable(stored.tensor):
             use = Use(stored.tensor, twin.role, twin.fan_in, twin.fan_out, twin.unit_axis, twin.blocks)
             found[stored.name] = replace(measure(reducer, stored, use, Derived((stored,))), like=twin.name)
     return found
-
-
-def settle_training(weights: dict[str, Weight]) -> dict[str, Weight]:
-    """Vectors, small matrices and some trained large ones look random, so they take after their neighbours.
-
-    `weights` is in order of first use.
-    """
-    matrices = [w for w in weights.values() if w.role in DRAWN_ROLES]
-    trained = [w for w in matrices if w.trained and not w.is_buffer]
-    is_pretrained = mostly_trained(matrices)
-    kin = {(_pattern(weight.name), weight.shape) for weight in trained}
-    settled, is_inside = {}, is_pretrained
-    for weight in matrices:
-        plausible = weight.role == "embedding" or TRAINED_GAINS[0] < weight.gain < TRAINED_GAINS[1]
-        is_among_trained = is_inside or weight.trained is None or (_pattern(weight.name), weight.shape) in kin
-        doubtful = is_pretrained and plausible and is_among_trained and not weight.is_constant
-        settled[weight.name] = weight if weight.trained else replace(weight, trained=None if doubtful else False)
-        is_inside = is_inside and weight is not trained[-1]
-    by_layer = {weight.layer: weight.trained for weight in settled.values()}
-    for name, weight in weights.items():
-        if name not in settled:
-            verdict = not weight.is_constant and by_layer.get(weight.layer, is_pretrained)
-            settled[name] = replace(weight, trained=verdict)
-    return {name: settled[name] for name in weights}
-
-
-def _pattern(name: str) -> str:
-    return re.sub(r"\d+", "#", name)
 
 
 def _mean_and_std(reducer: StatReducer, tensor: Tensor) -> tuple[float, float]:
@@ -128,26 +99,25 @@ def _stored_axis(stored: Tensor, use: Use, derived: Derived) -> int | None:
     return next((a for a in range(stored.dim()) if (stored.shape[a], stored.stride(a)) == wanted), None)
 
 
-def _looks_trained(values: Tensor) -> bool | None:
+def _row_correlation(values: Tensor) -> tuple[float, int] | None:
     """The rows of a random draw are uncorrelated, whatever its distribution; training correlates them."""
     matrix = values.reshape(len(values), -1) if values.dim() > 1 else values[None]
     matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
     sample = matrix[:: max(len(matrix) // SAMPLE_ROWS, 1)][:SAMPLE_ROWS, :SAMPLE_COLUMNS].float().cpu()
     sample = sample.nan_to_num(0.0, 0.0, 0.0)
     if len(sample.flatten()[:512].unique()) < min(sample.numel() // 2, 16) or float(sample.abs().max()) > 1e8:
-        return False  # an identity, a pattern, or leftovers in memory
+        return None  # an identity, a pattern, or leftovers in memory
     sample = sample[sample.any(1)]
     rows, columns = sample.shape
     if rows < 2 or columns < 3:
-        return None
+        return 0.0, min(rows, columns)
     sample = sample - sample.flatten()[:: 1 + sample.numel() // 4096 * 2].median()
     sample = sample / sample.abs().amax(1, keepdim=True).clamp_min(1e-30)
-    if rows >= FEWEST_ROWS:  # blocks drawn at different scales, as in a fused projection, are not structure
+    if rows >= ROWS_TO_SCALE_COLUMNS:  # blocks drawn at different scales, as in a fused projection, are not structure
         sample = torch.nn.functional.normalize(sample, dim=0)
     sample = torch.nn.functional.normalize(sample - sample.mean(1, keepdim=True))
     with torch.autocast("cpu", enabled=False):
         overlap = float((sample @ sample.T).fill_diagonal_(0).square().sum()) * (columns - 1) / (rows * (rows - 1))
     # For a random draw, `overlap` is chi-squared over its degrees of freedom; its cube root is close to normal.
     variance = 4 / (9 * rows * (rows - 1))
-    sigmas = (overlap ** (1 / 3) - 1 + variance) / math.sqrt(variance)
-    return True if sigmas > TRAINED_SIGMAS else None if sigmas > UNSURE_SIGMAS or rows < FEWEST_ROWS else False
+    return (overlap ** (1 / 3) - 1 + variance) / math.sqrt(variance), rows

@@ -55,7 +55,7 @@ def check(context: RuleContext) -> Finding | None:
     if not suspect:
         return Finding("plateau", "warning", "unknown", message, evidence=evidence, advice=(OVERFIT,))
     message += f" The start was close to an alarm. {suspect.message}"
-    advice = (*(suspect.advice or advice_for_init(start, [suspect.rule])), OVERFIT)
+    advice = (*(suspect.advice or advice_for_init(start, vanishing.RULES)), OVERFIT)
     return replace(suspect, rule="plateau", message=message, evidence={**evidence, **suspect.evidence}, advice=advice)
 
 

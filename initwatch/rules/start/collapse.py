@@ -5,6 +5,7 @@ from __future__ import annotations
 from initwatch.analysis.gains import Chain
 from initwatch.analysis.graph import Stage, ratio
 from initwatch.findings import Finding
+from initwatch.planning.plans import LARGER, LEVEL_ENOUGH, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layer, layers_of, number
 from initwatch.rules.rule import Rank, Rule
@@ -31,4 +32,8 @@ def _share_kept(stage: Stage) -> float | None:
     return ratio(ratio(stage.end.signal, stage.end.rms), ratio(stage.start.signal, stage.start.rms))
 
 
-RULES = (Rule("collapse", check, "start", Rank.START + 55, leads_to=("stall",)),)
+def remedy(context: RuleContext) -> Remedy:
+    return Remedy(LARGER, rest_gain=LEVEL_ENOUGH)
+
+
+RULES = (Rule("collapse", check, "start", Rank.START + 55, leads_to=("stall",), remedy=remedy),)

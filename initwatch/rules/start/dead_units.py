@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from initwatch.dataflow import Node
 from initwatch.findings import Finding
+from initwatch.planning.plans import LARGER, LEVEL_ENOUGH, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of
 from initwatch.rules.rule import Rank, Rule
@@ -56,7 +57,11 @@ def in_mid_run(context: RuleContext) -> Finding | None:
     return Finding("dead-units", "warning", cause, message, tuple(dead), evidence=evidence, advice=damage_advice(cause))
 
 
+def remedy(context: RuleContext) -> Remedy:
+    return Remedy(LARGER, rest_gain=LEVEL_ENOUGH)
+
+
 RULES = (
-    Rule("dead-units", at_start, "start", Rank.START + 40, leads_to=("stall",)),
+    Rule("dead-units", at_start, "start", Rank.START + 40, leads_to=("stall",), remedy=remedy),
     Rule("dead-units", in_mid_run, "later", Rank.SYMPTOM + 50, symptom_of="stall", leads_to=("stall",)),
 )

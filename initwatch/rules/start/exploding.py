@@ -9,6 +9,7 @@ from initwatch.analysis import gains
 from initwatch.analysis.gains import Chain
 from initwatch.analysis.graph import Stage
 from initwatch.findings import Advice, Finding
+from initwatch.planning.plans import LEVEL_ENOUGH, SMALLER, Remedy
 from initwatch.rules.context import RuleContext, StepDigest
 from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, number, typical_stage
 from initwatch.rules.rule import Rank, Rule
@@ -50,6 +51,11 @@ def _growth(first: StepDigest, now: StepDigest) -> float:
     return min((now.largest_std or 0.0) / max(first.largest_std or math.inf, 1.0), loss * LOSS_LAG)
 
 
+def _is_most_of(factor: float, product: float) -> bool:
+    """Whether it is larger than all the product's other factors together."""
+    return factor > product / factor if factor else False
+
+
 def _size(stage: Stage) -> float:
     """Of the part that depends on the input, so that a head's bias set to the targets' mean does not count."""
     size = stage.end.signal or stage.end.rms or 0.0
@@ -67,7 +73,7 @@ def _forward(context: RuleContext, trunk: list[Stage]) -> Finding | None:
     ):
         growth, chain = _size(stage) / start, Chain.of(trunk[: trunk.index(stage) + 1], gains.forward).watched(graph)
         growing = chain.only(lambda _, gain: gain > 1).driving()
-        by_fresh = growing.fresh(graph).total > math.sqrt(limit)
+        by_fresh = _is_most_of(growing.fresh(graph).total, limit)
         if growing.stages and growth > limit * (1 if by_fresh else limits.trained_allowance):
             where = layer(stage.weighted[-1].layer)
             symptom = f"Exploding activations: {where} gives {number(growth)} times the size of the input."
@@ -84,12 +90,12 @@ def _backward(context: RuleContext, trunk: list[Stage]) -> Finding | None:
     # Before a norm, a small activation has a large gradient, and the two cancel.
     growth = chain.total * min(chain.stages[0].start.rms or 1.0, 1.0)
     normalised = growing.only(lambda stage, _: stage.is_normalised)
-    by_norms = normalised.total > math.sqrt(growing.total)
+    by_norms = _is_most_of(normalised.total, growing.total)
     has_skips = any(node.index in graph.residual_sums for stage in normalised.stages for node in stage.nodes)
     limit = limits.exploding_backward
     if by_norms:
         limit = limits.exploding_residual if has_skips else limits.exploding_normalised
-    if growth <= limit * (1 if growing.fresh(graph).total > math.sqrt(limit) else limits.trained_allowance):
+    if growth <= limit * (1 if _is_most_of(growing.fresh(graph).total, limit) else limits.trained_allowance):
         return None
     first = layer(chain.stages[0].weighted[0].layer)
     symptom = f"Exploding gradients: the input of {first} gets {number(chain.total)} times the last layer's gradient."
@@ -106,7 +112,7 @@ def _backward(context: RuleContext, trunk: list[Stage]) -> Finding | None:
 def _finding(
     context: RuleContext, trunk: list[Stage], growing: Chain, symptom: str, what: str, total: float
 ) -> Finding:
-    if max(growing.gains) > math.sqrt(growing.total) * SOUND_SCALE:
+    if _is_most_of(max(growing.gains) / SOUND_SCALE, growing.total):
         growing = growing.only(lambda _, gain: gain == max(growing.gains))
     first = growing.stages[0]
     if len(growing.stages) == 1:
@@ -122,7 +128,11 @@ def _finding(
     return Finding("exploding", "warning", "init", f"{symptom} {reason}", layers, evidence=evidence)
 
 
+def remedy(context: RuleContext) -> Remedy:
+    return Remedy(SMALLER, shrinks_branches=True, rest_gain=LEVEL_ENOUGH)
+
+
 RULES = (
-    Rule("exploding", at_start, "start", Rank.START),
+    Rule("exploding", at_start, "start", Rank.START, remedy=remedy),
     Rule("exploding", in_mid_run, "later", Rank.SYMPTOM + 10, symptom_of="blow-up"),
 )

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+from initwatch.dataflow import DRAWN_ROLES
 from initwatch.findings import Finding
+from initwatch.planning.edits import filled
+from initwatch.planning.plans import FAR_LARGER, SMALLER, Remedy
+from initwatch.planning.schemes import REPAIR_STYLE, Schemes
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layers_of, number
 from initwatch.rules.rule import Rank, Rule
@@ -13,7 +18,7 @@ from initwatch.rules.rule import Rank, Rule
 def check(context: RuleContext) -> Finding | None:
     graph, limits, logits = context.graph, context.limits, context.record.logits
     heads = [node for node in graph.heads if node.index in graph.above_end and node.layer in graph.selected]
-    allowance = 1.0 if graph.is_fresh(heads) else math.sqrt(limits.trained_allowance)
+    allowance = 1.0 if graph.is_fresh(heads) else limits.trained_layer_allowance
     if context.large_input:
         allowance *= context.large_input.start.rms or 1.0
     if logits is not None and heads:
@@ -38,4 +43,14 @@ def check(context: RuleContext) -> Finding | None:
     return None
 
 
-RULES = (Rule("first-loss", check, "start", Rank.START + 60),)
+def remedy(context: RuleContext) -> Remedy:
+    """Shrink the head, unless that would only hide the growth before it."""
+    graph = context.graph
+    weights = [weight for weight in graph.weights.values() if weight.name in graph.head_weights]
+    biases = [filled(w, 0, "reset-bias") for w in weights if w.role == "bias" and w.std > FAR_LARGER]
+    schemes = Schemes(graph, replace(REPAIR_STYLE, small_head=True))
+    heads = [schemes.edit(weight) for weight in weights if weight.role in DRAWN_ROLES]
+    return Remedy(SMALLER, biases, fallback=heads, shrinks_branches=True, rest_gain=(0.0, FAR_LARGER))
+
+
+RULES = (Rule("first-loss", check, "start", Rank.START + 60, remedy=remedy),)

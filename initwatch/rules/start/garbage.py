@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from initwatch.dataflow import Weight
+from initwatch.dataflow import DRAWN_ROLES, Weight
 from initwatch.findings import Finding
+from initwatch.planning.plans import Remedy
+from initwatch.planning.schemes import Schemes
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layers_of, listed, number
 from initwatch.rules.rule import Rank, Rule
+
+BUFFER_ALLOWANCE = 1e8
+"""How much larger than a parameter a buffer may be: it may hold the variance of raw data."""
+SMALLEST_DRAWN = 1e-24
+"""No scheme draws a matrix this small, while pointers and small integers, read as floats, are smaller still."""
 
 
 def is_garbage(weight: Weight, limit: float) -> bool:
     if math.isnan(weight.highest):
         return True
     if weight.role == "buffer":  # masks and running minima hold infinities on purpose
-        return limit**2 < weight.highest < math.inf
+        return limit * BUFFER_ALLOWANCE < weight.highest < math.inf
     if weight.role == "running-variance":
-        return weight.lowest < 0 or weight.highest > limit**2
+        return weight.lowest < 0 or weight.highest > limit * BUFFER_ALLOWANCE
     largest = weight.highest if weight.role in ("shift", "other") else max(weight.highest, -weight.lowest)
-    # Pointers and small integers, read as floats, are subnormal.
-    return largest > limit or (0 < largest < limit**-3 and weight.role in ("matrix", "gain", "embedding"))
+    return largest > limit or (0 < largest < SMALLEST_DRAWN and weight.role in ("matrix", "gain", "embedding"))
 
 
 def check(context: RuleContext) -> Finding | None:
@@ -39,4 +46,18 @@ def check(context: RuleContext) -> Finding | None:
     return Finding("garbage", "error", "init", message, layers_of(bad), evidence=evidence)
 
 
-RULES = (Rule("garbage", check, "start", Rank.START + 10),)
+def remedy(context: RuleContext) -> Remedy:
+    """Leftover memory can hold plausible values too, so a layer with one bad tensor has all its vectors reset."""
+    graph, schemes = context.graph, Schemes(context.graph)
+    bad = [weight for weight in graph.weights.values() if is_garbage(weight, context.limits.garbage)]
+    layers = {weight.layer for weight in bad} - {""}
+    doubtful = [w for w in graph.weights.values() if w.layer in layers and w.role not in {*DRAWN_ROLES, "buffer"}]
+    doubtful += [w for w in graph.weights.values() if w.role == "running-variance" and w.is_zero]
+    edits = [
+        replace(schemes.edit(w), action="reinitialize", is_lossless=not w.trained or w.role not in DRAWN_ROLES)
+        for w in bad
+    ]
+    return Remedy(edits=[*edits, *map(schemes.edit, doubtful)])
+
+
+RULES = (Rule("garbage", check, "start", Rank.START + 10, remedy=remedy),)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from initwatch.analysis.graph import Graph
+from initwatch.analysis.zeros import is_second_factor
 from initwatch.dataflow import Node
 from initwatch.findings import Finding
+from initwatch.planning.plans import Remedy
+from initwatch.planning.schemes import Schemes
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layers_listed, layers_of
 from initwatch.rules.rule import Rank, Rule
@@ -44,4 +47,17 @@ def _stays_symmetric(graph: Graph, node: Node) -> bool:
     return bool(readers) and all(weight.is_constant for reader in readers for weight in graph.weights_of(reader))
 
 
-RULES = (Rule("identical-units", check, "start", Rank.START + 20),)
+def remedy(context: RuleContext) -> Remedy:
+    """Redraw the matrices whose units are alike, except for zeros that end a side branch."""
+    graph = context.graph
+    alike = (weight for weight in graph.weights.values() if weight.identical_units)
+    kept = {
+        w.name
+        for w in graph.weights.values()
+        if w.is_zero and (graph.node_of(w).index in graph.branch_ends or is_second_factor(graph, w))
+    }
+    schemes = Schemes(graph)
+    return Remedy(edits=[schemes.edit(weight) for weight in alike if weight.name not in kept])
+
+
+RULES = (Rule("identical-units", check, "start", Rank.START + 20, remedy=remedy),)

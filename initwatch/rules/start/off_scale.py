@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 from initwatch.analysis.graph import Graph, ratio
 from initwatch.dataflow import MATRIX_ROLES, Weight
 from initwatch.findings import Finding
+from initwatch.planning.edits import normal
+from initwatch.planning.plans import SMALLER, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layers_of, listed, number
 from initwatch.rules.rule import Rank, Rule
@@ -21,7 +21,11 @@ def check(context: RuleContext) -> Finding | None:
     if not culprits:
         return None
     worst = max(culprits, key=culprits.__getitem__)
-    measure = "the signal that it is added to" if worst.role in TABLE_ROLES else "what keeps a signal level"
+    measure = (
+        "the signal that it is added to"
+        if worst.role in TABLE_ROLES
+        else "the size that would leave its input's scale unchanged"
+    )
     message = f"Off scale: {worst.name} has size {number(worst.rms)}, about {number(culprits[worst])} times {measure}."
     if others := [weight.name for weight in culprits if weight is not worst]:
         message += f" Also too large: {listed(others)}."
@@ -43,7 +47,7 @@ def _excess(context: RuleContext, weight: Weight) -> float | None:
         damping = min(follower.factor, 1.0) * min(max(source or 1.0, SMALLEST_SOURCE) * SOUND_SCALE, 1.0)
         size, limit = weight.gain * damping, limits.off_scale
         if weight.trained:
-            limit *= math.sqrt(limits.trained_allowance)
+            limit *= limits.trained_layer_allowance
         elif follower.is_normalised:
             limit = limits.off_scale_normalised
         elif weight.role == "recurrent":
@@ -77,4 +81,11 @@ def drowned_signal(graph: Graph, table: Weight, limits: Thresholds) -> float | N
     return None
 
 
-RULES = (Rule("off-scale", check, "start", Rank.START + 35),)
+def remedy(context: RuleContext) -> Remedy:
+    sizes = (
+        (weight, drowned_signal(context.graph, weight, context.limits)) for weight in context.graph.weights.values()
+    )
+    return Remedy(SMALLER, [normal(table, size) for table, size in sizes if size])
+
+
+RULES = (Rule("off-scale", check, "start", Rank.START + 35, remedy=remedy),)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from initwatch.analysis.gains import Chain
 from initwatch.analysis.graph import ratio
 from initwatch.findings import Finding
+from initwatch.planning.plans import SMALLER, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layers_of, number
 from initwatch.rules.rule import Rank, Rule
@@ -30,4 +31,6 @@ def check(context: RuleContext) -> Finding | None:
     return None
 
 
-RULES = (Rule("residual-growth", check, "start", Rank.START + 25),)
+RULES = (
+    Rule("residual-growth", check, "start", Rank.START + 25, remedy=lambda _: Remedy(SMALLER, shrinks_branches=True)),
+)

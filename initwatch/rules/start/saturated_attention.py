@@ -7,6 +7,7 @@ from statistics import median
 from initwatch.analysis.graph import PASS_THROUGH, Graph
 from initwatch.dataflow import Node
 from initwatch.findings import Finding
+from initwatch.planning.plans import SMALLER, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layers_of
 from initwatch.rules.rule import Rank, Rule
@@ -46,4 +47,4 @@ def _scores(graph: Graph, node: Node) -> Node | None:
     return node if node.kind == "attention" or (node.kind == "product" and node.operation != "mul") else None
 
 
-RULES = (Rule("saturated-attention", check, "start", Rank.START + 50),)
+RULES = (Rule("saturated-attention", check, "start", Rank.START + 50, remedy=lambda _: Remedy(SMALLER)),)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from initwatch.findings import Finding
+from initwatch.planning.plans import SMALLER, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layer, layers_of, number
 from initwatch.rules.rule import Rank, Rule
@@ -29,4 +30,4 @@ def check(context: RuleContext) -> Finding | None:
     return None
 
 
-RULES = (Rule("saturated-units", check, "start", Rank.START + 45),)
+RULES = (Rule("saturated-units", check, "start", Rank.START + 45, remedy=lambda _: Remedy(SMALLER)),)

@@ -10,6 +10,7 @@ from statistics import median
 from initwatch.analysis.graph import Graph, ratio
 from initwatch.dataflow import Node
 from initwatch.findings import Finding
+from initwatch.planning.plans import SMALLER, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layer, layers_of, number
 from initwatch.rules.rule import Rank, Rule
@@ -43,4 +44,4 @@ def _gains(graph: Graph) -> Iterator[tuple[Node, float, int]]:
             yield uses[0], math.exp(growth) / math.sqrt(len(steps)), len(steps) + 1
 
 
-RULES = (Rule("gain-through-time", check, "start", Rank.START + 30),)
+RULES = (Rule("gain-through-time", check, "start", Rank.START + 30, remedy=lambda _: Remedy(SMALLER)),)

@@ -7,11 +7,16 @@ from initwatch.analysis.gains import Chain
 from initwatch.analysis.graph import Graph, Stage, ratio
 from initwatch.analysis.zeros import FACTOR_ROLES, gates_in_series, stuck_weights
 from initwatch.findings import Finding
+from initwatch.planning.plans import LARGER, LEVEL_ENOUGH, Remedy
+from initwatch.planning.schemes import Schemes
 from initwatch.rules.context import RuleContext, first_trunk_layer
 from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, listed, number, typical_stage
 from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.start.dead_units import dead_nodes
 from initwatch.rules.thresholds import FEWEST_IN_A_TREND, ROUNDING_FLOOR
+
+NOTABLE_SHARE = 0.07
+"""A first layer that gets less of the gradient than this makes the clearest headline."""
 
 
 def at_start(context: RuleContext) -> Finding | None:
@@ -51,7 +56,7 @@ def _is_flat(graph: Graph, stage: Stage) -> bool:
 
 
 def fades(chain: Chain, context: RuleContext) -> bool:
-    """Trained stages are only asked not to make up for the fresh ones."""
+    """Whether the fresh stages shrink the signal too far, with no trained stage to make up for it."""
     fresh = max(chain.fresh(context.graph).without_weakest, chain.without_weakest)
     is_faint = fresh < context.vanishing_limit or chain.without_weakest < context.limits.vanishing_trained
     return is_faint and chain.total < 1
@@ -79,7 +84,7 @@ def _fading(context: RuleContext, trunk: list[Stage], chain: Chain, *, is_forwar
     evidence = {"gain_per_layer": shrinking.typical, f"{what}_gain": chain.total}
     name = first_trunk_layer(context.graph, context.record.layers)
     share = None if name is None else context.record.layers[name].grad_norm_ratio
-    if share and share < context.limits.vanishing * 10:
+    if share and share < NOTABLE_SHARE:
         evidence["grad_norm_ratio"] = share
         symptom = f"Vanishing gradients: {layer(name)} gets {number(share)} of the last layer's gradient."
     else:
@@ -92,7 +97,13 @@ def _fading(context: RuleContext, trunk: list[Stage], chain: Chain, *, is_forwar
     return Finding("vanishing", "warning", "init", message, layers, evidence=evidence)
 
 
+def remedy(context: RuleContext) -> Remedy:
+    gates = gates_in_series(context.graph)
+    too_many = gates if len(gates) >= context.limits.zero_gates else []
+    return Remedy(LARGER, list(map(Schemes(context.graph).edit, too_many)), rest_gain=LEVEL_ENOUGH)
+
+
 RULES = (
-    Rule("vanishing", at_start, "start", Rank.START + 5, leads_to=("stall",)),
+    Rule("vanishing", at_start, "start", Rank.START + 5, leads_to=("stall",), remedy=remedy),
     Rule("vanishing", in_mid_run, "later", Rank.SYMPTOM + 30, symptom_of="stall", leads_to=("stall",)),
 )

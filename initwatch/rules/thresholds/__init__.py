@@ -41,14 +41,3 @@ MADE_UP = 10.0
 """A first stage has made up for small inputs if it lifts them this far above their limit."""
 LEARNT_GRADIENT = 0.5
 """Where no loss is seen, the share of the first output gradient below which the model has learnt something."""
-
-# Whether a weight is trained.
-
-TRAINED_SIGMAS, UNSURE_SIGMAS = 6.0, 4.75
-"""Of the correlation between its rows. A random matrix passes the lower mark once in a million times."""
-FEWEST_ROWS = 8
-"""With fewer, a trained matrix can pass for a random one."""
-TRAINED_GAINS = (0.03, 20.0)
-"""Training leaves no matrix far outside these, so one that is, and looks random, must be new."""
-TRAINED_SHARE = 1 / 3
-"""Of a pretrained model's weights, as adapters and a head are fresh. One structured table in a new model is less."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StartThresholds:
-    # The start. A signal's gain is multiplied up along the trunk, leaving out the weakest stage: one small
+    # A signal's gain is multiplied up along the trunk, leaving out the weakest stage: one small
     # stage is a gate, which gets a healthy gradient itself and grows.
 
     vanishing: float = 7e-3
@@ -30,6 +30,8 @@ class StartThresholds:
     """Normalised residual networks start with growth in the thousands, and their skips carry them through it."""
     trained_allowance: float = 1e3
     """How much further trained weights may go: the residual streams of language models grow a thousandfold."""
+    trained_layer_allowance: float = 30.0
+    """The same for a single trained layer."""
     off_scale: float = 50.0
     """One layer's gain. Its neighbours' effective learning rate changes with the square of it."""
     off_scale_normalised: float = 200.0
