@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Kind = Literal[
     "input",
@@ -46,6 +46,33 @@ RECTIFIERS = frozenset({"relu", "relu6"})
 """Activations whose slope is exactly zero at and below zero."""
 SQUASHERS = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0), "hardsigmoid": (0.0, 1.0)}
 """Activations that saturate, with their range."""
+LOGISTIC = frozenset({"sigmoid", "log_sigmoid", "binary_cross_entropy_with_logits"})
+"""Operations that read their operand as the logits of yes-or-no answers."""
+
+
+class GradientSigns(NamedTuple):
+    """The shares of a gradient's entries that are negative and not zero; their sum, and the sum of their sizes."""
+
+    negative: float
+    nonzero: float
+    net: float
+    total: float
+
+
+class OddRows(NamedTuple):
+    """A matrix's rows from `start` on have entries of `size`, and the earlier ones of `usual_size`."""
+
+    start: int
+    size: float
+    usual_size: float
+
+
+class Initialiser(NamedTuple):
+    """The method that sets a module's tensors: its own, or one of `owner` that takes the module."""
+
+    module: str
+    method: str
+    owner: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +103,13 @@ class Weight:
     """Under weight normalisation, the parameter that holds the length."""
     padding_row: int | None = None
     identical_units: bool = False
+    is_patterned: bool = False
+    """Its values differ, but follow a formula and not a random draw."""
+    odd_rows: OddRows | None = None
+    initialiser: Initialiser | None = None
+    """Looked up only for buffers and frozen parameters."""
+    path: str | None = None
+    """What `get_parameter` calls it, which differs from `name` where a wrapper lies inside the model."""
     row_correlation: tuple[float, int] | None = None
     """How many standard deviations more alike a matrix's rows are than a random one's, and how many were compared."""
     trained: bool | None = False
@@ -135,6 +169,10 @@ class Node:
     time_gain: float | None = None
     """Of a recurrent layer: how much a gradient grows on its way back through `time_steps`."""
     time_steps: int = 0
+    time_fade: float | None = None
+    """Of a recurrent layer: the share of a gradient that gets back to the first of `time_steps`."""
+    gradient_signs: GradientSigns | None = None
+    """At the logits of a `LOGISTIC` operation, or at a recurrent layer's output sequence."""
     channels_first: bool | None = None
     stacked_layers: int = 1
     """Of a fused recurrent module."""

@@ -26,7 +26,7 @@ def code_for(edits: Sequence[Edit]) -> str:
     loops: dict[tuple[int, ...], list[str]] = {}
     for (getter, statements), group in groups.items():
         if len(group) > 1 or group[0] not in lone:
-            runs, rest = _numbered_runs([edit.name for edit in group])
+            runs, rest = _numbered_runs([edit.path for edit in group])
             for numbers, templates in runs.items():
                 if numbers not in loops:
                     blocks.append(loops.setdefault(numbers, [f"for i in {_range_literal(numbers)}:"]))
@@ -102,7 +102,7 @@ def _range_literal(numbers: tuple[int, ...]) -> str:
 
 def _table_of_stds(edits: list[Edit]) -> Iterator[str]:
     if edits:
-        yield from _bracketed("stds = {", [f"{_literal(edit.name)}: {edit.std}" for edit in edits], "}")
+        yield from _bracketed("stds = {", [f"{_literal(edit.path)}: {edit.std}" for edit in edits], "}")
         yield "for name, std in stds.items():"
         yield f"{INDENT}nn.init.normal_(model.get_parameter(name), std=std)"
 

@@ -29,6 +29,10 @@ class Edit:
         return self.weight.name
 
     @property
+    def path(self) -> str:
+        return self.weight.path or self.weight.name
+
+    @property
     def block_axis(self) -> int:
         return self.weight.unit_axis or 0
 

@@ -46,8 +46,8 @@ def multi_head_projections(op: Operation) -> list[Tensor]:
     return projections
 
 
-def time_gain_probe(function: Callable[..., Any], op: Operation) -> Callable[[], tuple[float, int]]:
-    """Copy what a recurrent layer was given. The result later measures how a gradient grows back through time.
+def time_gain_probe(function: Callable[..., Any], op: Operation) -> Callable[[], tuple[float, float, int]]:
+    """Copy what a recurrent layer was given. The result later measures how a gradient grows or fades back through time.
 
     It cannot run now: under checkpointing, anything saved for a backward pass would be taken for the model's.
     """
@@ -67,7 +67,7 @@ def time_gain_probe(function: Callable[..., Any], op: Operation) -> Callable[[],
     state = compat.tree_map_only(Tensor, lambda tensor: copy(tensor.detach()[:, : sample.shape[1]]), state)
     weights = [copy(weight) for weight in recurrent_weights(op)]
 
-    def measure() -> tuple[float, int]:
+    def measure() -> tuple[float, float, int]:
         with torch.enable_grad():
             outputs = function(
                 sample.requires_grad_(), state, weights, has_biases, layers, 0.0, False, bidirectional, False
@@ -76,6 +76,6 @@ def time_gain_probe(function: Callable[..., Any], op: Operation) -> Callable[[],
             direction = torch.randn(last.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(last)
             norms = torch.autograd.grad(last, sample, direction)[0].flatten(1).norm(dim=1)
         # Saturation can mute the last step by chance, so the last few stand for it.
-        return float(norms.max() / norms[-3:].max()), len(sample)
+        return float(norms.max() / norms[-3:].max()), float(norms[0] / norms[-3:].max()), len(sample)
 
     return measure

@@ -13,6 +13,7 @@ from initwatch.capture.stats import units
 from initwatch.capture.stats.reducer import Moments, Number, StatReducer, read, read_sum
 from initwatch.capture.tensors import is_readable
 from initwatch.capture.trace import fused, operations
+from initwatch.capture.trace.gradient_signs import SignCounter, count_signs
 from initwatch.capture.trace.operations import Operation
 from initwatch.dataflow import RECTIFIERS, SQUASHERS, Kind, Node
 
@@ -38,7 +39,8 @@ class Draft:
     dead: Number | None = None
     saturated: Number | None = None
     peak: Number | None = None
-    time_probe: Callable[[], tuple[float, int]] | None = None
+    time_probe: Callable[[], tuple[float, float, int]] | None = None
+    signs: SignCounter | None = None
 
     def __post_init__(self) -> None:
         self.channels_first = self.inputs[0].channels_first if self.inputs else None
@@ -46,6 +48,7 @@ class Draft:
     def refine(self, function: Any, op: Operation, output: Tensor, reducer: StatReducer) -> None:
         """Settle what depends on which operands carry the signal."""
         self.constant = op.constant
+        self.signs = count_signs(op, output, reducer) if is_readable(output) else None
         if op.channels_first is not None:
             self.channels_first = op.channels_first
         from_spread = [draft.kind == "spread" for draft in self.inputs]
@@ -90,7 +93,7 @@ class Draft:
             signal = math.sqrt(spread / (self.size - self.size // self.samples))
         squares = read_sum(self.gradients) if self.gradients else None
         saturated = read(self.saturated)
-        time_gain, time_steps = self.time_probe() if self.time_probe else (None, 0)
+        time_gain, time_fade, time_steps = self.time_probe() if self.time_probe else (None, None, 0)
         return Node(
             self.index,
             self.kind,
@@ -111,6 +114,8 @@ class Draft:
             read(self.peak),
             time_gain,
             time_steps,
+            time_fade,
+            self.signs.finish(gradient_scale) if self.signs else None,
             self.channels_first,
             stacked_layers=self.stacked_layers,
         )

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from initwatch.capture.model.index import ModuleInfo
+from initwatch.capture.model.index import ModuleInfo, join
 from initwatch.capture.stats.reducer import StatReducer, read
-from initwatch.capture.tensors import is_readable, local_values
+from initwatch.capture.tensors import is_readable, is_sharded, local_values
+from initwatch.capture.trace import provenance
 from initwatch.capture.trace.operations import Use
 from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Weight, unnumbered
 
@@ -61,6 +62,10 @@ def measure(reducer: StatReducer, stored: Stored, use: Use, derived: Derived) ->
         multiplier=1.0 if derived.is_view else None,
         magnitude=derived.magnitude.name if derived.magnitude else None,
         padding_row=use.padding_row,
+        is_patterned=lowest != highest and provenance.is_patterned(values),
+        odd_rows=provenance.odd_rows(values) if use.role in DRAWN_ROLES and not is_sharded(stored.tensor) else None,
+        initialiser=None if stored.tensor.requires_grad else provenance.initialiser_of(stored.info),
+        path=join(provenance.path_of(stored.info), stored.name[len(stored.info.name) :].lstrip(".")),
     )
     if not derived.is_view and (derived.is_linear or derived.magnitude) and weight.rms > 0:
         weight = replace(weight, multiplier=math.hypot(*_mean_and_std(reducer, use.tensor)) / weight.rms)
