@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from outputs import serving, synthetic
 
 from initwatch import LayerStats, StepRecord
-from initwatch.records import FIGURES
+from initwatch.records import STATISTICS
 from initwatch.tensorboard.writer import EventWriter
 
 LAYERS, STEPS, ROUNDS = 1000, 500, 3
@@ -28,7 +28,7 @@ PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 def write_steps(log_dir, layers, steps):
     """The worst case: long names, and every figure of every layer. Returns CPU seconds per step."""
     names = [f"model.decoder.layers.{i}.self_attn.q_proj" for i in range(layers)]
-    stats = {name: LayerStats(*[1.5] * len(FIGURES), kind="Linear") for name in names}
+    stats = {name: LayerStats(*[1.5] * len(STATISTICS), kind="Linear") for name in names}
     writer = EventWriter(str(log_dir))
     start = time.process_time()
     for step in range(steps):

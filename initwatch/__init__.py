@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from initwatch.repair.search import fix as fix
     from initwatch.repair.search import initialize as initialize
     from initwatch.rules.options import Rules as Rules
+    from initwatch.tensorboard.reader import read as read
+    from initwatch.tensorboard.run import Run as Run
     from initwatch.watcher import TrainingStopped as TrainingStopped
     from initwatch.watcher import Watcher as Watcher
     from initwatch.watcher import watch as watch
@@ -28,6 +30,8 @@ _LAZY = {
     "check": "preflight",
     "fix": "repair.search",
     "initialize": "repair.search",
+    "read": "tensorboard.reader",
+    "Run": "tensorboard.run",
     "Rules": "rules.options",
     "TrainingStopped": "watcher",
     "Watcher": "watcher",

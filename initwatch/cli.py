@@ -1,4 +1,4 @@
-"""The `initwatch` command. It never imports torch."""
+"""The `initwatch` command. Only `initwatch run` imports torch."""
 
 from __future__ import annotations
 
@@ -8,70 +8,95 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
+from initwatch.display import manual
 from initwatch.display.terminal import report_text
-from initwatch.display.text import active_alarms, printable
-from initwatch.report import Report
+from initwatch.display.text import active_alarms
+from initwatch.wording import printable, wrapped
 
-NO_ALARM, ALARM, CANNOT_TELL = 0, 1, 2
+SOUND, ALARM, CANNOT_TELL = 0, 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = _parser().parse_args(arguments)
     try:
-        return _report(options.logdir, options.html, options.json)
+        if options.command == "explain":
+            return _explain(options.rule)
+        return _report(list(dict.fromkeys(options.logdirs)), options.html, options.json)
     except (OSError, ValueError, ImportError) as error:  # the last two: fsspec does not know the URL's scheme
         print(f"initwatch: {printable(str(error))}", file=sys.stderr)
         return CANNOT_TELL
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="initwatch", description="Read what initwatch recorded.")
-    report = parser.add_subparsers(dest="command", required=True).add_parser(
+    parser = argparse.ArgumentParser(prog="initwatch", description="Find out why a PyTorch model will not train.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    report = commands.add_parser(
         "report",
-        help="print the findings of the runs under a directory",
-        description="Print the findings of the runs under a directory.",
-        epilog="Exit status: 0 if all is sound, 1 for an active alarm in any run, else 2 if a run was not seen whole.",
+        help="print the findings of recorded runs, or compare runs",
+        description="Print the findings of the runs under a directory. Given several, compare each with the first.",
+        epilog="Exit status: 1 if any run has an active alarm; else 2 if a run was not seen whole or cannot be read; "
+        "else 0.",
     )
-    report.add_argument("logdir", metavar="LOGDIR", help="a run, a directory of runs, or an fsspec URL")
+    report.add_argument("logdirs", metavar="LOGDIR", nargs="+", help="a run, a directory of runs, or an fsspec URL")
     report.add_argument("--html", metavar="FILE", type=Path, help="also write a self-contained HTML report")
     report.add_argument("--json", action="store_true", help="print JSON instead of text")
+    explain = commands.add_parser(
+        "explain",
+        help="print a rule's page, or the list of rules",
+        description="Print what a rule looks for, why that matters and what to do about it.",
+    )
+    explain.add_argument("rule", metavar="RULE", nargs="?", help="as a finding names it; leave it out for the list")
     return parser
 
 
-def _report(logdir: str, html: Path | None, as_json: bool) -> int:
-    from initwatch.tensorboard.reader import LogDirectory  # late, so that --help is instant
+def _explain(rule: str | None) -> int:
+    pages = manual.pages()
+    if rule is None:
+        lines = [line for name in pages for line in (name, *wrapped(manual.summary(name), "    "))]
+        _print("\n".join([*lines, "", "For a rule's whole page: initwatch explain RULE"]))
+    elif rule not in pages:
+        guesses = " or ".join(get_close_matches(rule.lower(), pages))
+        hint = f"Did you mean {guesses}? " if guesses else ""
+        raise ValueError(f"there is no rule named {rule!r}. {hint}`initwatch explain` lists them all.")
+    elif sys.stdout.isatty():
+        from rich.console import Console
+        from rich.markdown import Markdown
 
-    directory = LogDirectory(logdir)
-    runs = directory.runs()
-    if not runs:
-        raise OSError(f"no initwatch run under {logdir!r}" if directory.exists() else f"{logdir!r} does not exist")
-    reports = {name: run.report() for name, run in runs.items()}
+        Console().print(Markdown(pages[rule]))
+    else:
+        _print(pages[rule].rstrip())
+    return SOUND
+
+
+def _report(logdirs: Sequence[str], html: Path | None, as_json: bool) -> int:
+    # Late, so that the other commands start at once.
+    from initwatch.comparison import compare, comparison_text
+    from initwatch.tensorboard.reader import LogDirectory
+
+    is_comparison = len(logdirs) > 1
+    runs = [run for path in logdirs for run in LogDirectory(path, path if is_comparison else "").read().values()]
+    reports = {run.name: run.report() for run in runs}
     has_alarm = any(active_alarms(report.findings) for report in reports.values())
-    if not has_alarm and not any(report.layers for report in reports.values()):
-        notes = dict.fromkeys(note for report in reports.values() for note in report.notes)
-        raise OSError(" ".join([f"no step could be read under {logdir!r}.", *notes]))
-
+    comparisons = [compare(runs[0], run) for run in runs[1:] if is_comparison]
     if html:
-        from initwatch.tensorboard.run_views import report_document
+        from initwatch.tensorboard.report_file import report_document
 
-        html.write_text(report_document(f"initwatch: {logdir}", list(runs.values())), encoding="utf-8")
-    _print(_json(reports) if as_json else _text(reports))
-    return ALARM if has_alarm else NO_ALARM if all(reports.values()) else CANNOT_TELL
-
-
-def _json(reports: dict[str, Report]) -> str:
-    runs = {name: report.to_dict() for name, report in reports.items()}
-    return json.dumps({"ok": all(report.ok for report in reports.values()), "runs": runs}, indent=2)
-
-
-def _text(reports: dict[str, Report]) -> str:
-    if list(reports) == ["."]:
-        return report_text(reports["."])
-    return "\n\n".join(
-        f"== {printable(name)} ==\n{report_text(report, table=len(reports) == 1)}" for name, report in reports.items()
-    )
+        html.write_text(report_document(f"initwatch: {', '.join(logdirs)}", runs), encoding="utf-8")
+    if as_json:
+        result = {"ok": all(reports.values()), "runs": {name: report.to_dict() for name, report in reports.items()}}
+        compared = {"comparisons": [comparison.to_dict() for comparison in comparisons]} if comparisons else {}
+        _print(json.dumps(result | compared, indent=2))
+    elif list(reports) == ["."]:
+        _print(report_text(reports["."]))
+    else:
+        sections = [(printable(name), report_text(report, table=len(runs) == 1)) for name, report in reports.items()]
+        sections += [("Comparison", comparison_text(runs, comparisons))] if comparisons else []
+        _print("\n\n".join(f"== {title} ==\n{text}" for title, text in sections))
+    return ALARM if has_alarm else SOUND if all(reports.values()) else CANNOT_TELL
 
 
 def _print(text: str) -> None:

@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from initwatch.wording import code_lines, first_sentence, layer_label, layer_list, printable, wrapped
+
 Severity = Literal["info", "warning", "error"]
 Cause = Literal["init", "learning-rate", "data", "architecture", "code", "unknown"]
 
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "error")
+CONSEQUENCES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Finding:
     consequences: tuple[Finding, ...] = ()
     advice: tuple[Advice, ...] = ()
     page: str | None = None
-    """The manual's page for the rule; None for a rule of the user's own."""
+    """The rule's page, which `initwatch explain` prints; None for a rule of the user's own."""
     source: str | None = None
     """Where in the user's code the fault is made, as "path:line"."""
     source_line: str | None = None
@@ -51,6 +54,31 @@ class Finding:
     @property
     def is_active(self) -> bool:
         return self.cleared_step is None
+
+    @property
+    def page_name(self) -> str | None:
+        """What to ask `initwatch explain` for."""
+        return self.page and self.page.rpartition("/")[2].removesuffix(".md")
+
+    def circumstances(self) -> str:
+        """The cause, the time and the place, as in "cause: init, step 0, cleared at step 50"."""
+        parts = [f"cause: {printable(self.cause)}", f"step {self.step}"]
+        if self.cleared_step is not None:
+            parts.append(f"cleared at step {self.cleared_step}")
+        if self.rank is not None:
+            parts.append(f"rank {self.rank}")
+        return ", ".join(parts)
+
+    def whereabouts(self) -> str:
+        """The step and the first layer, as in "step 50, layer fc1 and 3 more"."""
+        more = f" and {len(self.layers) - 1:,} more" if len(self.layers) > 1 else ""
+        return f"step {self.step}" + (f", layer {layer_label(self.layers[0])}{more}" if self.layers else "")
+
+    def evidence_items(self) -> list[str]:
+        return [
+            f"{printable(name)}={value:{'.0f' if value % 1 == 0 and abs(value) < 1e6 else '.3g'}}"
+            for name, value in self.evidence.items()
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """Builtins only, so that it fits strict JSON and a `weights_only` checkpoint."""
@@ -67,9 +95,26 @@ class Finding:
         return cls(**{**data, **nested})
 
     def __str__(self) -> str:
-        from initwatch.display.terminal import finding_text
-
-        return finding_text(self)
+        lines = wrapped(f"[{self.severity}] {self.message}")
+        lines += wrapped(f"Rule: {printable(self.rule)}, {self.circumstances()}", "  ")
+        if self.source:
+            lines.append(f"  At: {printable(self.source)}")
+            lines += [f"      {printable(self.source_line)}"] if self.source_line else []
+        if self.layers:
+            lines += wrapped(f"Layers: {layer_list(self.layers)}", "  ")
+        if self.evidence:
+            lines += wrapped(f"Evidence: {', '.join(self.evidence_items())}", "  ")
+        for symptom in self.consequences[:CONSEQUENCES_SHOWN]:
+            lines += wrapped(f"Leads to ({symptom.whereabouts()}): {first_sentence(symptom.message)}", "  ")
+        if rest := self.consequences[CONSEQUENCES_SHOWN:]:
+            others = ", ".join(f"{printable(symptom.rule)} ({symptom.whereabouts()})" for symptom in rest)
+            lines += wrapped(f"Also leads to: {others}", "  ")
+        for position, advice in enumerate(self.advice):
+            lines += wrapped(f"{'Or' if position else 'Fix'}: {advice.message}", "  ")
+            lines += code_lines(advice.code) if advice.code else []
+        if self.page_name:
+            lines.append(f"  More: initwatch explain {printable(self.page_name)}")
+        return "\n".join(lines).rstrip("\n")
 
 
 def plain(value: Any) -> Any:

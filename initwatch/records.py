@@ -31,9 +31,15 @@ class LayerStats:
     """The module's class name."""
 
 
-FIGURES = tuple(f.name for f in fields(LayerStats) if f.name != "kind")
-SECONDARY_FIGURES = ("signal_std", "update_ratio", "dead_fraction", "saturated_fraction")
+STATISTICS = tuple(f.name for f in fields(LayerStats) if f.name != "kind")
+SECONDARY_STATISTICS = ("signal_std", "update_ratio", "dead_fraction", "saturated_fraction")
 """Measured in detailed steps only."""
+BLOCK_MARK = "."
+"""Follows a block's name to name its output, since a block with weights of its own is a layer too."""
+
+
+def with_blocks(layers: Mapping[str, LayerStats], blocks: Mapping[str, LayerStats]) -> dict[str, LayerStats]:
+    return {**layers, **{name + BLOCK_MARK: stats for name, stats in blocks.items()}}
 
 
 class StepPoint(NamedTuple):
@@ -116,3 +122,5 @@ class StepRecord:
     """Steps in a row that a gradient scaler has thrown away."""
     dataflow: Dataflow | None = None
     """Traced in the first step, and again while an alarm about the start is active."""
+    blocks: Mapping[str, LayerStats] = field(default_factory=dict)
+    """The output of each repeated block, such as `layers.7`. In a residual network, that is the residual stream."""

@@ -1,78 +1,27 @@
-"""The answer that users hold: a step's layers, and what is wrong."""
+"""The answer that users hold: a diagnosis that can show itself, and fail a test."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
-
-from initwatch.findings import Finding, plain
-from initwatch.records import SECONDARY_FIGURES, LayerStats, StepRecord
+from initwatch.diagnosis import Diagnosis
+from initwatch.display.terminal import report_text
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    """`findings` has the root cause first; `layers` is in execution order."""
+class Report(Diagnosis):
+    """What is wrong with a model, and its layers' statistics in one step. It is true when it is `ok`."""
 
-    layers: Mapping[str, LayerStats] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
-    step: int | None = None
-    replayed: bool = False
-    """The figures come from an eager replay of a compiled step, whose dropout masks differ."""
-    detail_step: int | None = None
-    """Set when the secondary figures are those of an earlier step than `step`."""
-    notes: tuple[str, ...] = ()
-    """What could not be measured, and why."""
-    is_complete: bool = True
-    """False when part of the run was not seen, or its log was lost. The notes say which."""
+    def raise_on_alarm(self) -> None:
+        """Raise an `AssertionError` that holds the findings, unless the report is `ok`.
 
-    @classmethod
-    def of(
-        cls,
-        record: StepRecord | None,
-        detailed: StepRecord | None,
-        findings: Sequence[Finding],
-        notes: Sequence[str] = (),
-        *,
-        is_complete: bool = True,
-    ) -> Report:
-        """The report on `record`, with the statistics that it lacks taken from `detailed`, the last detailed step."""
-        if record is None:
-            return cls(findings=list(findings), notes=tuple(notes), is_complete=is_complete)
-        layers, detail_step = dict(record.layers), None
-        if detailed is not None and not record.detailed:
-            detail_step = detailed.step
-            for name in layers.keys() & detailed.layers.keys():
-                secondary = {statistic: getattr(detailed.layers[name], statistic) for statistic in SECONDARY_FIGURES}
-                layers[name] = replace(layers[name], **secondary)
-        return cls(layers, list(findings), record.step, record.replayed, detail_step, tuple(notes), is_complete)
-
-    @property
-    def ok(self) -> bool:
-        """The whole run was seen, and it has no active alarm."""
-        return bool(self.layers) and self.is_complete and not any(f.is_alarm and f.is_active for f in self.findings)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "ok": self.ok,
-            "step": self.step,
-            "replayed": self.replayed,
-            "detail_step": self.detail_step,
-            "notes": list(self.notes),
-            "is_complete": self.is_complete,
-            "findings": [finding.to_dict() for finding in self.findings],
-            "layers": {name: plain(asdict(stats)) for name, stats in self.layers.items()},
-        }
+        It also raises when the model could not be measured, so that a test cannot pass by seeing nothing.
+        """
+        __tracebackhide__ = True  # pytest then shows the caller's line
+        if not self.ok:
+            raise AssertionError(report_text(self, table=False))
 
     def __repr__(self) -> str:
-        from initwatch.display.terminal import report_text
-
         return report_text(self)
 
     def _repr_html_(self) -> str:
-        from initwatch.display.notebook import report_html
+        from initwatch.display.notebook import report_html  # late, as it loads Plotly
 
         return report_html(self)

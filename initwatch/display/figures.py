@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from initwatch.display.text import FRACTIONS, TITLES, layer_label, printable
+from initwatch.display.text import FRACTIONS, TITLES
 from initwatch.records import LayerStats
+from initwatch.wording import layer_label, printable
 
 HEALTHY_BANDS = {"activation_std": (0.1, 10.0), "grad_norm_ratio": (1e-2, 50.0)}
 BAND_LABELS = {"activation_std": "usual", "grad_norm_ratio": "healthy"}

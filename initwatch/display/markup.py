@@ -7,24 +7,12 @@ import math
 from collections.abc import Sequence
 from itertools import starmap
 
-from initwatch.display.table import marked_layers
-from initwatch.display.text import (
-    TITLES,
-    active_alarms,
-    circumstances,
-    evidence_items,
-    figure_text,
-    first_sentence,
-    layer_label,
-    layer_list,
-    notes_beside_verdict,
-    printable,
-    printable_lines,
-    verdict,
-)
+from initwatch.diagnosis import Diagnosis
+from initwatch.display import manual
+from initwatch.display.text import TITLES, active_alarms, marked_layers, notes_beside_verdict, statistic_text, verdict
 from initwatch.findings import SEVERITIES, Advice, Finding
-from initwatch.records import FIGURES
-from initwatch.report import Report
+from initwatch.records import STATISTICS
+from initwatch.wording import first_sentence, layer_label, layer_list, printable, printable_lines
 
 PROFILES = {
     "activation_std": "of each layer's output",
@@ -46,7 +34,7 @@ def status(findings: Sequence[Finding], was_seen: bool) -> str:
     return "ok" if was_seen else "empty"
 
 
-def verdict_html(report: Report, lead: str = "") -> str:
+def verdict_html(report: Diagnosis, lead: str = "") -> str:
     state = status(report.findings, bool(report.layers) and report.is_complete)
     return (
         f'<p class="iw-verdict iw-{state}" role="status"><span class="iw-sign" aria-hidden="true">{SIGNS[state]}</span>'
@@ -54,7 +42,7 @@ def verdict_html(report: Report, lead: str = "") -> str:
     )
 
 
-def diagnosis_html(report: Report, lead: str = "") -> str:
+def diagnosis_html(report: Diagnosis, lead: str = "") -> str:
     notes = "".join(f'<p class="iw-note">{escape(note)}</p>' for note in notes_beside_verdict(report))
     return verdict_html(report, lead) + notes + "".join(starmap(_finding_html, enumerate(report.findings)))
 
@@ -66,19 +54,19 @@ def code_html(code: str) -> str:
     )
 
 
-def table_html(report: Report, axis: Sequence[str]) -> str:
+def table_html(report: Diagnosis, axis: Sequence[str]) -> str:
     """The rows carry their position on `axis`, and the cells their number, for the page to sort by."""
     position = {name: index for index, name in enumerate(axis)}
     marked = marked_layers(report.findings)
-    figures = [f for f in FIGURES if any(getattr(stats, f) is not None for stats in report.layers.values())]
+    statistics = [f for f in STATISTICS if any(getattr(stats, f) is not None for stats in report.layers.values())]
     head = "".join(
         f'<th scope="col"><button type="button" data-sort="{title}">{title}</button></th>'
-        for title in ("#", "Layer", "Kind", *(TITLES[figure] for figure in figures))
+        for title in ("#", "Layer", "Kind", *(TITLES[statistic] for statistic in statistics))
     )
     rows = [
         f'<tr data-position="{position[name]}"><td data-value="{position[name]}">{position[name]}</td>'
         f"<td{' class=iw-named' * (name in marked)}>{escape(layer_label(name))}</td><td>{escape(stats.kind)}</td>"
-        f"{''.join(_cell_html(figure, getattr(stats, figure)) for figure in figures)}</tr>"
+        f"{''.join(_cell_html(statistic, getattr(stats, statistic)) for statistic in statistics)}</tr>"
         for name, stats in report.layers.items()
     ]
     return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
@@ -87,13 +75,13 @@ def table_html(report: Report, axis: Sequence[str]) -> str:
 def panel_html(diagnosis: str = "", table: str | None = "", *, heat_maps: bool = True) -> str:
     """The parts that `panel.js` fills and wires. What is passed in here shows even where scripts do not run."""
     profiles = "".join(
-        f'<figure><figcaption><h3>{TITLES[figure]}</h3><span class="iw-muted">{meaning}</span></figcaption>'
-        f'<div data-profile="{figure}"></div></figure>'
-        for figure, meaning in PROFILES.items()
+        f'<figure><figcaption><h3>{TITLES[statistic]}</h3><span class="iw-muted">{meaning}</span></figcaption>'
+        f'<div data-profile="{statistic}"></div></figure>'
+        for statistic, meaning in PROFILES.items()
     )
     options = "".join(
-        f'<option value="{figure}"{" selected" * (figure == "grad_norm_ratio")}>{TITLES[figure]}</option>'
-        for figure in FIGURES
+        f'<option value="{statistic}"{" selected" * (statistic == "grad_norm_ratio")}>{TITLES[statistic]}</option>'
+        for statistic in STATISTICS
     )
     heat = (
         '<figure class="iw-card"><figcaption><h3>Over time</h3>'
@@ -125,20 +113,35 @@ def _finding_html(index: int, finding: Finding) -> str:
         rest = rest[0].upper() + rest[1:]
     severity = finding.severity if finding.severity in SEVERITIES else "warning"
     facts = {
+        "At": _source_html(finding),
         "Layers": escape(layer_list(finding.layers)),
-        "Evidence": " ".join(f"<code>{escape(item)}</code>" for item in evidence_items(finding)),
-        "Leads to": "<br>".join(escape(first_sentence(symptom.message)) for symptom in finding.consequences),
-        "Manual": escape(finding.page or ""),
+        "Evidence": " ".join(f"<code>{escape(item)}</code>" for item in finding.evidence_items()),
+        "Leads to": "".join(
+            f'<div>{escape(first_sentence(symptom.message))} <span class="iw-muted">({escape(symptom.whereabouts())})'
+            "</span></div>"
+            for symptom in finding.consequences
+        ),
     }
     return (
         f'<article class="iw-card iw-finding iw-{severity if finding.is_active else "cleared"}" data-finding="{index}">'
         f'<header><span class="iw-badge">{severity if finding.is_active else "cleared"}</span><h3>{escape(title)}</h3>'
-        f'<span class="iw-muted">rule: {escape(printable(finding.rule))}, {escape(circumstances(finding))}</span>'
+        f'<span class="iw-muted">rule: {escape(printable(finding.rule))}, {escape(finding.circumstances())}</span>'
         '<button type="button" data-select aria-pressed="false">Highlight</button></header>'
         f'<div class="iw-columns"><div><p>{escape(rest)}</p><dl>'
         f"{''.join(f'<dt>{term}</dt><dd>{text}</dd>' for term, text in facts.items() if text)}</dl></div>"
-        f"{_advice_html(finding.advice)}</div></article>"
+        f"{_advice_html(finding.advice)}</div>{_page_html(finding.page_name)}</article>"
     )
+
+
+def _source_html(finding: Finding) -> str:
+    line = f'<pre class="iw-source">{escape(finding.source_line)}</pre>' if finding.source_line else ""
+    return escape(finding.source) + line if finding.source else ""
+
+
+def _page_html(rule: str | None) -> str:
+    if rule is None or rule not in manual.pages():
+        return ""
+    return f'<details class="iw-page"><summary>About this rule</summary>{manual.page_html(rule)}</details>'
 
 
 def _advice_html(advice: Sequence[Advice]) -> str:
@@ -149,9 +152,9 @@ def _advice_html(advice: Sequence[Advice]) -> str:
     return f'<div class="iw-advice"><h4>What to change</h4>{best}{more}</div>'
 
 
-def _cell_html(figure: str, value: float | None) -> str:
+def _cell_html(statistic: str, value: float | None) -> str:
     if value is None:
         return "<td></td>"
     if not math.isfinite(value):
         return f'<td class="iw-broken" data-value="Infinity">{value}</td>'
-    return f'<td data-value="{value:.6g}">{figure_text(figure, value)}</td>'
+    return f'<td data-value="{value:.6g}">{statistic_text(statistic, value)}</td>'

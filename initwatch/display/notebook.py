@@ -1,4 +1,4 @@
-"""How a `Report` and a `Repair` show in a notebook."""
+"""How a `Diagnosis` and a `Repair` show in a notebook."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from initwatch.display.page import embedded_panel, fragment
 from initwatch.display.text import touched_tensors
 
 if TYPE_CHECKING:
+    from initwatch.diagnosis import Diagnosis
     from initwatch.findings import Finding
     from initwatch.repair.result import Repair
-    from initwatch.report import Report
 
 
-def report_html(report: Report) -> str:
+def report_html(report: Diagnosis) -> str:
     return _display(markup.diagnosis_html(report), report.findings, {"": report})
 
 
@@ -32,7 +32,7 @@ def repair_html(repair: Repair) -> str:
     return _display(summary, repair.after.findings, {"after": repair.after, "before": repair.before})
 
 
-def _display(diagnosis: str, findings: Sequence[Finding], reports: Mapping[str, Report]) -> str:
+def _display(diagnosis: str, findings: Sequence[Finding], reports: Mapping[str, Diagnosis]) -> str:
     axis = list(next(iter(reports.values())).layers)
     if not axis:
         return fragment(diagnosis, interactive=False)

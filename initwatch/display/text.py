@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from initwatch.diagnosis import Diagnosis
+from initwatch.findings import Finding
+from initwatch.wording import counted, layer_list, printable
+
 if TYPE_CHECKING:
-    from initwatch.findings import Finding
     from initwatch.repair.result import Repair
-    from initwatch.report import Report
 
 TITLES = {
     "activation_mean": "Activation mean",
@@ -22,70 +24,36 @@ TITLES = {
     "saturated_fraction": "Saturated",
 }
 FRACTIONS = ("dead_fraction", "saturated_fraction")
-NAMED_LAYERS = 6
-WIDTH = 80
 
 
-def printable(text: str) -> str:
-    """`text` on one line, with control and other invisible characters escaped as Python would."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def printable_lines(text: str) -> list[str]:
-    return [printable(line) for line in text.rstrip("\n").split("\n")]
-
-
-def layer_label(name: str) -> str:
-    """The root module's name is empty, which would read as a gap."""
-    return printable(name) or "(model)"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def figure_text(figure: str, value: float | None) -> str:
+def statistic_text(statistic: str, value: float | None) -> str:
     if value is None:
         return "-"
-    if figure in FRACTIONS:
+    if statistic in FRACTIONS:
         return f"{value:.0%}"
     return f"{value:.0f}" if 10 <= abs(value) < 1e4 else f"{value:.2g}"
 
 
-def layer_list(names: Sequence[str]) -> str:
-    if len(names) <= NAMED_LAYERS:
-        return ", ".join(map(layer_label, names))
-    return f"{', '.join(map(layer_label, names[:3]))} ... {layer_label(names[-1])} ({len(names):,} in all)"
+def named_layers(finding: Finding) -> list[str]:
+    return [*finding.layers, *(name for symptom in finding.consequences for name in named_layers(symptom))]
 
 
-def evidence_items(finding: Finding) -> list[str]:
-    return [
-        f"{printable(name)}={value:.0f}" if value % 1 == 0 and abs(value) < 1e6 else f"{printable(name)}={value:.3g}"
-        for name, value in finding.evidence.items()
-    ]
-
-
-def circumstances(finding: Finding) -> str:
-    """The cause, the time and the place, as in "cause: init, step 0, cleared at step 50"."""
-    parts = [f"cause: {printable(finding.cause)}", f"step {finding.step}"]
-    if finding.cleared_step is not None:
-        parts.append(f"cleared at step {finding.cleared_step}")
-    if finding.rank is not None:
-        parts.append(f"rank {finding.rank}")
-    return ", ".join(parts)
-
-
-def first_sentence(message: str) -> str:
-    return printable(message.split("\n")[0].split(". ")[0].removesuffix(".")) + "."
+def marked_layers(findings: Sequence[Finding]) -> set[str]:
+    return {name for finding in findings if finding.is_active for name in named_layers(finding)}
 
 
 def active_alarms(findings: Sequence[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.is_alarm and finding.is_active]
 
 
-def verdict(report: Report) -> str:
+def outcome(report: Diagnosis) -> str:
+    """The verdict in a word or two: the rule of the leading alarm, if there is one."""
+    if alarms := active_alarms(report.findings):
+        return printable(alarms[0].rule)
+    return "incomplete" if not report.is_complete else "no alarm" if report.layers else "no data"
+
+
+def verdict(report: Diagnosis) -> str:
     """One sentence on the whole report."""
     alarms = active_alarms(report.findings)
     scope = counted(len(report.layers), "layer") + ("" if report.step is None else f" at step {report.step}")
@@ -102,23 +70,23 @@ def verdict(report: Report) -> str:
     return f"No alarm; checked {scope}." + (f" {counted(cleared, 'earlier alarm')} cleared." if cleared else "")
 
 
-def caveats(report: Report) -> list[str]:
-    """What a reader must know to trust the figures."""
+def caveats(report: Diagnosis) -> list[str]:
+    """What a reader must know to trust the statistics."""
     return [*map(printable, notes_beside_verdict(report)), *provenance(report)]
 
 
-def notes_beside_verdict(report: Report) -> tuple[str, ...]:
+def notes_beside_verdict(report: Diagnosis) -> tuple[str, ...]:
     """The verdict of an incomplete report already holds its notes."""
     return report.notes if report.is_complete else ()
 
 
-def provenance(report: Report) -> list[str]:
+def provenance(report: Diagnosis) -> list[str]:
     """Where the step's statistics come from, when that is not the step itself."""
     lines = []
     if report.replayed:
-        lines.append("These figures are replayed: they come from an eager rerun of a compiled step.")
+        lines.append("The model is compiled, so these statistics are replayed: they come from an uncompiled rerun.")
     if report.detail_step is not None:
-        lines.append(f"Signal, update, dead and saturated figures are from step {report.detail_step}.")
+        lines.append(f"Signal std, update ratio, and dead and saturated units are from step {report.detail_step}.")
     return lines
 
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from plotly.graph_objects import Figure
 
+from initwatch.diagnosis import Diagnosis
 from initwatch.display.figures import depth_profile
 from initwatch.display.markup import PROFILES, table_html
-from initwatch.display.table import named_layers
-from initwatch.display.text import active_alarms, provenance
+from initwatch.display.text import active_alarms, named_layers, provenance
 from initwatch.findings import Finding
-from initwatch.report import Report
 
 MAX_SPANS = 40
 BRIDGED_GAP = 2  # the norm and the activation between two weight layers
@@ -37,7 +36,7 @@ def overview(findings: Sequence[Finding], axis: Sequence[str], steps: Sequence[i
     return {"steps": list(steps), "findings": highlights, "lead": findings.index(alarms[0]) if alarms else None}
 
 
-def step_view(reports: Mapping[str, Report], axis: Sequence[str]) -> dict[str, Any]:
+def step_view(reports: Mapping[str, Diagnosis], axis: Sequence[str]) -> dict[str, Any]:
     """The profiles of all `reports`, by label, and the table of the first."""
     first = next(iter(reports.values()))
     runs = {label: report.layers for label, report in reports.items()}

@@ -1,4 +1,4 @@
-"""Reads one watcher's log as it grows. It keeps where each step lies, not the figures, so long runs stay small."""
+"""Reads one watcher's log as it grows. It keeps where each step lies, not the statistics, so long runs stay small."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from initwatch.findings import Finding
 from initwatch.tensorboard.format import (
     FILE_PREFIX,
     FINDINGS,
-    FORMAT_1_FIGURES,
+    FORMAT_1_STATISTICS,
     HEADER,
     INCOMPLETE,
     ORDER,
@@ -29,7 +29,7 @@ from initwatch.tensorboard.format import (
     POINTS,
     RECORD,
     VERSION,
-    Figures,
+    StatisticArrays,
     split_part_name,
     unframe,
 )
@@ -41,7 +41,7 @@ class NewerFormatError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A recorded step, less its figures."""
+    """A recorded step, less its statistics."""
 
     step: int
     part: int
@@ -77,7 +77,7 @@ class EventFile:
         """What the watcher said of itself."""
         self.last_step = -1
         self._points = bytearray()
-        self._stored: tuple[str, ...] = FORMAT_1_FIGURES
+        self._stored: tuple[str, ...] = FORMAT_1_STATISTICS
         self._names_come_with_order = True
         self._order = np.zeros(0, int)
         self._paths: dict[int, str] = {}
@@ -111,7 +111,7 @@ class EventFile:
             named = re.match(rf"{re.escape(FILE_PREFIX)}(\d+)", posixpath.basename(self.path))
             self.is_ours, self.opened_at = bool(named), int(named[1]) / 1e9 if named else 0.0
 
-    def figures(self, entries: Sequence[Entry]) -> Iterator[Figures]:
+    def statistics(self, entries: Sequence[Entry]) -> Iterator[StatisticArrays]:
         for part, group in groupby(entries, lambda entry: entry.part):
             with self._filesystem.open(self._paths[part], "rb") as file:
                 for entry in group:
@@ -120,7 +120,7 @@ class EventFile:
                     if data is None:
                         raise OSError(f"{self.path} changed while it was being read")
                     _, mask, numbers = Event.FromString(data).summary.value[0].tensor.string_val
-                    yield Figures.decode(mask, numbers, len(entry.order), self._stored)
+                    yield StatisticArrays.decode(mask, numbers, len(entry.order), self._stored)
 
     def _reach(self) -> str:
         return "from its start" if self.last_step < 0 else f"past step {self.last_step}"

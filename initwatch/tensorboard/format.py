@@ -6,7 +6,7 @@ import json
 import math
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -15,7 +15,7 @@ from typing import IO, Any
 import google_crc32c
 import numpy as np
 
-from initwatch.records import FIGURES, StepPoint, StepRecord
+from initwatch.records import STATISTICS, LayerStats, StepPoint
 
 VERSION = 2
 PLUGIN = "initwatch"
@@ -32,12 +32,12 @@ INCOMPLETE = ".incomplete"
 """Ends the name of a file after which the watcher could write no more."""
 
 POINT = np.dtype([("step", "<i8"), ("loss", "<f8"), ("learning_rate", "<f8"), ("has_loss", "?"), ("has_rate", "?")])
-FORMAT_1_FIGURES = (
+FORMAT_1_STATISTICS = (
     *("activation_mean", "activation_std", "signal_std", "grad_norm", "grad_norm_ratio"),
     *("weight_grad_norm", "update_ratio", "dead_fraction", "saturated_fraction"),
 )
 
-_figures_of = attrgetter(*FIGURES)
+_statistics_of = attrgetter(*STATISTICS)
 _LENGTH = struct.Struct("<Q")
 _CHECKSUM = struct.Struct("<I")
 _POINT = struct.Struct("<qdd??")
@@ -49,35 +49,35 @@ class DamagedEventError(OSError):
 
 
 @dataclass(frozen=True)
-class Figures:
-    """A step's figures as arrays, with a row per layer and a column per entry of `FIGURES`."""
+class StatisticArrays:
+    """A step's statistics as arrays, with a row per layer and a column per entry of `STATISTICS`."""
 
     values: np.ndarray
     measured: np.ndarray
-    """False where the figure is None, which `values` cannot tell from NaN."""
+    """False where the statistic is None, which `values` cannot tell from NaN."""
 
     @classmethod
-    def of(cls, record: StepRecord) -> Figures:
-        flat = list(chain.from_iterable(map(_figures_of, record.layers.values())))
+    def of(cls, layers: Mapping[str, LayerStats]) -> StatisticArrays:
+        flat = list(chain.from_iterable(map(_statistics_of, layers.values())))
         measured = np.frombuffer(bytes([value is not None for value in flat]), bool)
         values = np.full(len(flat), np.nan)
         values[measured] = np.fromiter([value for value in flat if value is not None], float)
-        return cls(values.reshape(-1, len(FIGURES)), measured.reshape(-1, len(FIGURES)))
+        return cls(values.reshape(-1, len(STATISTICS)), measured.reshape(-1, len(STATISTICS)))
 
     def encode(self) -> tuple[bytes, bytes]:
         return np.packbits(self.measured).tobytes(), self.values[self.measured].astype("<f8").tobytes()
 
     @classmethod
-    def decode(cls, mask: bytes, numbers: bytes, layers: int, stored: Sequence[str]) -> Figures:
+    def decode(cls, mask: bytes, numbers: bytes, layers: int, stored: Sequence[str]) -> StatisticArrays:
         """`stored` names the columns that the file has."""
         shape = (layers, len(stored))
         measured = np.unpackbits(np.frombuffer(mask, np.uint8), count=layers * len(stored)).view(bool).reshape(shape)
         values = np.full(shape, np.nan)
         values[measured] = np.frombuffer(numbers, "<f8")
-        if stored == FIGURES:
+        if stored == STATISTICS:
             return cls(values, measured)
-        columns = [stored.index(name) if name in stored else 0 for name in FIGURES]
-        return cls(values[:, columns], measured[:, columns] & [name in stored for name in FIGURES])
+        columns = [stored.index(name) if name in stored else 0 for name in STATISTICS]
+        return cls(values[:, columns], measured[:, columns] & [name in stored for name in STATISTICS])
 
 
 def pack_point(point: StepPoint) -> bytes:

@@ -14,12 +14,13 @@ from werkzeug import Request, Response
 from werkzeug.exceptions import BadRequest, HTTPException, NotFound
 
 from initwatch.display import markup, page
-from initwatch.display.text import active_alarms, printable
-from initwatch.records import FIGURES
+from initwatch.display.text import active_alarms
+from initwatch.records import STATISTICS
 from initwatch.tensorboard import run_views
 from initwatch.tensorboard.format import PLUGIN, to_json
 from initwatch.tensorboard.reader import LogDirectory
 from initwatch.tensorboard.run import Run
+from initwatch.wording import printable
 
 SCRIPT = "text/javascript"
 ONE_DAY = 24 * 60 * 60
@@ -110,8 +111,8 @@ class InitWatchPlugin(TBPlugin):
         return run_views.step_view(self._run(request.args["run"]), step, others)
 
     def _heat(self, request: Request) -> dict[str, Any]:
-        if request.args.get("figure") not in FIGURES:
-            raise BadRequest(f"`figure` must be one of {', '.join(FIGURES)}.")
+        if request.args.get("figure") not in STATISTICS:
+            raise BadRequest(f"`figure` must be one of {', '.join(STATISTICS)}.")
         return run_views.heat_view(self._run(request.args["run"]), request.args["figure"])
 
 

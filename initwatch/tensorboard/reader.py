@@ -18,12 +18,17 @@ from initwatch.tensorboard.format import split_part_name
 from initwatch.tensorboard.run import Run, revision
 
 
+def read(log_dir: str | os.PathLike[str]) -> dict[str, Run]:
+    """The runs under a directory or an fsspec URL, by their path from it. A run in the directory itself is `.`."""
+    return LogDirectory(log_dir).read()
+
+
 class LogDirectory:
     """A path or an fsspec URL. It remembers how far it has read, so asking again is cheap."""
 
     def __init__(self, location: str | os.PathLike[str], prefix: str = "") -> None:
         self._prefix = prefix
-        location = os.fspath(location)
+        self._location = location = os.fspath(location)
         if "://" in location:
             self._filesystem, root = url_to_fs(location)
         else:
@@ -33,8 +38,13 @@ class LogDirectory:
         self._files: dict[str, EventFile] = {}
         self._runs: dict[str, Run] = {}
 
-    def exists(self) -> bool:
-        return bool(self._filesystem.exists(self._root))
+    def read(self) -> dict[str, Run]:
+        """As `runs`, but it is an error if there is none."""
+        if runs := self.runs():
+            return runs
+        if self._filesystem.exists(self._root):
+            raise FileNotFoundError(f"there is no initwatch run under {self._location!r}")
+        raise FileNotFoundError(f"{self._location!r} does not exist")
 
     def runs(self) -> dict[str, Run]:
         """By name, which is the directory's path from the root, after `prefix`, as in TensorBoard."""
@@ -50,7 +60,7 @@ class LogDirectory:
             file.catch_up(sizes)
             if file.is_ours:
                 name = "." if self._root in sizes else posixpath.relpath(posixpath.dirname(path), self._root)
-                by_run[posixpath.normpath(posixpath.join(self._prefix, name))].append(file)
+                by_run[(self._prefix or name) if name == "." else posixpath.join(self._prefix, name)].append(file)
         self._runs = {name: self._current(name, by_run[name]) for name in sorted(by_run)}
         return self._runs
 

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from initwatch.findings import Finding
-from initwatch.records import FIGURES, LayerStats, StepPoint, StepRecord
+from initwatch.records import BLOCK_MARK, STATISTICS, LayerStats, StepPoint, StepRecord
 from initwatch.report import Report
 from initwatch.tensorboard.event_file import Entry, EventFile, merged_order
-from initwatch.tensorboard.format import POINT, Figures, pack_point
+from initwatch.tensorboard.format import POINT, StatisticArrays, pack_point
 
 
 class Run:
@@ -48,9 +48,10 @@ class Run:
         self.recorded_steps = [step for step, (_, entry) in self._located.items() if len(entry.order)]
         """Those that have per-layer statistics."""
         self.detailed_steps = [step for step in self.recorded_steps if self._located[step][1].detailed]
-        self.layer_names: list[str] = []
+        rows: list[str] = []
         for file in dict.fromkeys(file for file, _ in self._located.values()):
-            self.layer_names = merged_order(self.layer_names, list(file.kinds))
+            rows = merged_order(rows, list(file.kinds))
+        self.layer_names = [name for name in rows if not name.endswith(BLOCK_MARK)]
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r}: {len(self.points)} steps, {len(self.findings)} findings>"
@@ -73,22 +74,23 @@ class Run:
     def layers(self) -> list[dict[str, Any]]:
         """A flat dict for every layer in every recorded step."""
         return [
-            {"step": step, "layer": name, "kind": stats.kind, **{f: getattr(stats, f) for f in FIGURES}}
+            {"step": step, "layer": name, "kind": stats.kind, **{f: getattr(stats, f) for f in STATISTICS}}
             for step in self.recorded_steps
             for name, stats in self.record(step).layers.items()
         ]
 
     def record(self, step: int) -> StepRecord:
         file, entry = self._located[step]
-        [figures] = file.figures([entry])
-        cells = figures.values.astype(object)
-        cells[~figures.measured] = None
+        [statistics] = file.statistics([entry])
+        cells = statistics.values.astype(object)
+        cells[~statistics.measured] = None
         names = [file.names[index] for index in entry.order]
-        layers = {
-            name: LayerStats(**dict(zip(FIGURES, row, strict=True)), kind=file.kinds[name])
-            for name, row in zip(names, cells.tolist(), strict=True)
-        }
-        return StepRecord(step, layers, entry.detailed, entry.replayed, entry.loss, entry.grad_norm)
+        layers: dict[str, LayerStats] = {}
+        blocks: dict[str, LayerStats] = {}
+        for name, row in zip(names, cells.tolist(), strict=True):
+            stats = LayerStats(**dict(zip(STATISTICS, row, strict=True)), kind=file.kinds[name])
+            (blocks if name.endswith(BLOCK_MARK) else layers)[name.removesuffix(BLOCK_MARK)] = stats
+        return StepRecord(step, layers, entry.detailed, entry.replayed, entry.loss, entry.grad_norm, blocks=blocks)
 
     def report(self, step: int | None = None) -> Report:
         """The layers as last recorded by `step`, or in the end, with all of the run's findings."""
@@ -99,19 +101,27 @@ class Run:
                 detailed = self.record(last_by(self.detailed_steps, record.step))
         return Report.of(record, detailed, self.findings, self.notes, is_complete=self.is_complete)
 
-    def history(self, figure: str, steps: Sequence[int]) -> Figures:
-        """One figure, with a row for each of `layer_names` and a column for each of `steps`."""
-        shape, source = (len(self.layer_names), len(steps)), FIGURES.index(figure)
-        history = Figures(np.full(shape, np.nan), np.zeros(shape, bool))
-        row_of = {name: row for row, name in enumerate(self.layer_names)}
+    def history(self, statistic: str, steps: Sequence[int], names: Sequence[str]) -> StatisticArrays:
+        """One statistic, with a row for each of `names` and a column for each of `steps`."""
+        shape, source = (len(names) + 1, len(steps)), STATISTICS.index(statistic)  # a last row takes the other names
+        values, measured = np.full(shape, np.nan), np.zeros(shape, bool)
+        row_of = {name: row for row, name in enumerate(names)}
         for file, group in groupby(range(len(steps)), lambda column: self._located[steps[column]][0]):
             columns = list(group)
             entries = [self._located[steps[column]][1] for column in columns]
             rows = np.array([row_of.get(name, -1) for name in file.names], int)
-            for column, entry, figures in zip(columns, entries, file.figures(entries), strict=True):
-                history.values[rows[entry.order], column] = figures.values[:, source]
-                history.measured[rows[entry.order], column] = figures.measured[:, source]
-        return history
+            for column, entry, statistics in zip(columns, entries, file.statistics(entries), strict=True):
+                values[rows[entry.order], column] = statistics.values[:, source]
+                measured[rows[entry.order], column] = statistics.measured[:, source]
+        return StatisticArrays(values[:-1], measured[:-1])
+
+    def sample(self, steps: Sequence[int], count: int, also: Sequence[int] = ()) -> list[int]:
+        """About `count` of `steps`, evenly spread, with the first, the last, and those of findings and of `also`."""
+        if len(steps) <= count:
+            return list(steps)
+        even = (steps[round(index)] for index in np.linspace(0, len(steps) - 1, count))
+        findings = sorted(self.findings, key=lambda finding: not finding.is_alarm)[:count]
+        return sorted({*even, *(last_by(steps, step) for step in (*also, *(finding.step for finding in findings)))})
 
     def _continue_with(self, file: EventFile) -> int:
         """Replace the history from the file's first step on, and return that step."""

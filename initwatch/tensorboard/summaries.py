@@ -9,17 +9,17 @@ from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_TENSOR, Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.plugins.custom_scalar import layout_pb2
 
-from initwatch.display.terminal import finding_text
-from initwatch.display.text import TITLES, layer_label, printable
+from initwatch.display.text import TITLES
 from initwatch.findings import Finding
-from initwatch.records import FIGURES
-from initwatch.tensorboard.format import Figures
+from initwatch.records import STATISTICS
+from initwatch.tensorboard.format import StatisticArrays
+from initwatch.wording import layer_label, printable
 
-CHARTED_FIGURES = ("activation_std", "grad_norm_ratio", "weight_grad_norm")
+CHARTED_STATISTICS = ("activation_std", "grad_norm_ratio", "weight_grad_norm")
 MAX_CHARTED_LAYERS = 100
 HISTOGRAM_BUCKETS = 30
 
-_COLUMNS = [FIGURES.index(figure) for figure in CHARTED_FIGURES]
+_COLUMNS = [STATISTICS.index(statistic) for statistic in CHARTED_STATISTICS]
 
 
 class LayerScalars:
@@ -40,15 +40,15 @@ class LayerScalars:
         else:
             newcomers = []
         for name in newcomers:
-            charted[name] = [_prefix(f"initwatch.{figure}/{layer_label(name)}") for figure in CHARTED_FIGURES]
+            charted[name] = [_prefix(f"initwatch.{statistic}/{layer_label(name)}") for statistic in CHARTED_STATISTICS]
         rows = [row for row, name in enumerate(names) if name in charted]
         self._cells = np.ix_(rows, _COLUMNS)
         self._prefixes = np.array([charted[names[row]] for row in rows], object).reshape(-1, len(_COLUMNS))
 
-    def serialise(self, figures: Figures) -> bytes:
-        measured = figures.measured[self._cells]
+    def serialise(self, statistics: StatisticArrays) -> bytes:
+        measured = statistics.measured[self._cells]
         with np.errstate(over="ignore", under="ignore"):  # TensorBoard's scalars are float32
-            numbers = figures.values[self._cells][measured].astype("<f4")
+            numbers = statistics.values[self._cells][measured].astype("<f4")
         parts = [b""] * (2 * len(numbers))
         parts[::2] = self._prefixes[measured].tolist()
         parts[1::2] = numbers.view("V4").tolist()
@@ -73,16 +73,16 @@ def strings(tag: str, plugin: str, *items: bytes) -> Summary:
 
 
 def overlay_layout() -> Summary:
-    """For the Custom Scalars tab: a chart per figure, with a line per layer."""
+    """For the Custom Scalars tab: a chart per statistic, with a line per layer."""
     layout = layout_pb2.Layout()
     category = layout.category.add(title="initwatch")
-    for figure in CHARTED_FIGURES:
-        category.chart.add(title=TITLES[figure]).multiline.tag.append(rf"^initwatch\.{figure}/")
+    for statistic in CHARTED_STATISTICS:
+        category.chart.add(title=TITLES[statistic]).multiline.tag.append(rf"^initwatch\.{statistic}/")
     return strings("custom_scalars__config__", "custom_scalars", layout.SerializeToString())
 
 
 def findings_text(findings: Sequence[Finding], notes: Sequence[str]) -> Summary:
-    blocks = [*map(finding_text, findings)] or ["No findings."]
+    blocks = [*map(str, findings)] or ["No findings."]
     text = "\n\n".join([*blocks, *(f"Note: {printable(note)}" for note in notes)])
     # As a Markdown code block, whatever markup the names hold stays text.
     markdown = "\n".join(f"    {line}" for line in text.split("\n"))

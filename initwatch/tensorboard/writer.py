@@ -12,7 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from initwatch.findings import Finding
-from initwatch.records import FIGURES, StepRecord
+from initwatch.records import STATISTICS, LayerStats, StepRecord, with_blocks
 from initwatch.tensorboard import summaries
 from initwatch.tensorboard.format import (
     FINDINGS,
@@ -22,7 +22,7 @@ from initwatch.tensorboard.format import (
     POINTS,
     RECORD,
     VERSION,
-    Figures,
+    StatisticArrays,
     frame,
     to_json,
 )
@@ -48,7 +48,7 @@ class EventWriter:
         opening.source_metadata.writer = PLUGIN
         # This makes TensorBoard forget what an earlier run in the directory wrote from this step on.
         restart = Event(wall_time=time.time(), step=start_step, session_log=SessionLog(status=SessionLog.START))
-        header = _data(HEADER, start_step, to_json({"version": VERSION, "statistics": FIGURES}))
+        header = _data(HEADER, start_step, to_json({"version": VERSION, "statistics": STATISTICS}))
         self._sink = open_sink(log_dir)
         try:
             self._write(opening, restart, header, _event(start_step, summaries.overlay_layout()))
@@ -61,15 +61,16 @@ class EventWriter:
         self._write(_data(POINTS, step, zlib.compress(points, 1)))
 
     def write_step(self, record: StepRecord, scalars: Mapping[str, float]) -> None:
-        """`scalars` are whole-model figures, by their full tags."""
-        events = [] if list(record.layers) == self._order else [self._reorder(record)]
-        figures = Figures.of(record)
+        """`scalars` are whole-model statistics, by their full tags."""
+        rows = with_blocks(record.layers, record.blocks)
+        events = [] if list(rows) == self._order else [self._reorder(record, rows)]
+        statistics = StatisticArrays.of(rows)
         facts = {name: getattr(record, name) for name in ("detailed", "replayed", "loss", "grad_norm")}
         charts = _event(record.step)
-        charts.summary.MergeFromString(self._scalars.serialise(figures))
+        charts.summary.MergeFromString(self._scalars.serialise(statistics))
         for tag, value in scalars.items():
             charts.summary.value.add(tag=tag, simple_value=value)
-        self._write(*events, _data(RECORD, record.step, to_json(facts), *figures.encode()), charts)
+        self._write(*events, _data(RECORD, record.step, to_json(facts), *statistics.encode()), charts)
 
     def write_findings(
         self, findings: Sequence[Finding], step: int, notes: Sequence[str] = (), *, is_complete: bool = True
@@ -91,10 +92,10 @@ class EventWriter:
         """Give up after an error, leaving a mark that tells readers so."""
         self._sink.abandon()
 
-    def _reorder(self, record: StepRecord) -> Event:
-        self._order = list(record.layers)
-        self._scalars.arrange(self._order)
-        kinds = {name: stats.kind for name, stats in record.layers.items() if name not in self._index}
+    def _reorder(self, record: StepRecord, rows: Mapping[str, LayerStats]) -> Event:
+        self._order = list(rows)
+        self._scalars.arrange(list(record.layers))
+        kinds = {name: stats.kind for name, stats in rows.items() if name not in self._index}
         indices = np.array([self._index.setdefault(name, len(self._index)) for name in self._order], "<u4")
         return _data(ORDER, record.step, indices.tobytes(), to_json(kinds))
 

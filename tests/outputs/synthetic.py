@@ -1,4 +1,4 @@
-"""Runs with known figures, built without a model."""
+"""Runs with known statistics, built without a model."""
 
 import math
 import random
@@ -33,6 +33,15 @@ def record(step, layers, fade=1.0, **fields):
             own = {"weight_grad_norm": ratio * std, "update_ratio": ratio / 1e3, "kind": "Linear"}
         stats[name] = LayerStats(std * noise.gauss(0, 0.3), std, std / 2, ratio / 8, ratio, **own)
     return StepRecord(step, stats, **fields)
+
+
+def transformer(step, blocks=8):
+    """A sound step of a model whose layers are named as Llama's."""
+    attention, mlp = (f"self_attn.{role}_proj" for role in "qkvo"), (f"mlp.{role}_proj" for role in ("up", "down"))
+    roles = ["input_layernorm", *attention, "post_attention_layernorm", *mlp]
+    inside = [f"model.layers.{block}.{role}" for block in range(blocks) for role in roles]
+    stream = record(step, [f"model.layers.{block}" for block in range(blocks)]).layers
+    return record(step, ["model.embed_tokens", *inside, "model.norm", "lm_head"], blocks=stream)
 
 
 def vanishing(layers, **fields):

@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,9 @@ import pytest
 from outputs import digits
 from outputs.synthetic import HE, names, vanishing, write_run
 
+import initwatch
 from initwatch.cli import main
+from initwatch.rules.catalogue import NAMES
 from initwatch.tensorboard import writer
 
 LAYERS = names(6)
@@ -57,21 +61,59 @@ def test_one_event_file_can_be_named():
     [
         (["missing"], "'missing' does not exist"),
         (["empty"], "no initwatch run under 'empty'"),
-        (["unstarted"], "no step could be read"),
-        (["newer"], "Upgrade initwatch"),
+        (["sound", "missing"], "'missing' does not exist"),
         (["no-such-scheme://x"], "no-such-scheme"),
         (["sound", "--html", "missing/report.html"], "missing/report.html"),
     ],
 )
-def test_nothing_to_read_is_explained(capsys, monkeypatch, arguments, words):
+def test_nothing_to_read_is_explained(capsys, arguments, words):
     Path("empty").mkdir()
-    writer.EventWriter("unstarted").close()
     write_run("sound", LAYERS, range(1))
-    monkeypatch.setattr(writer, "VERSION", 99)
-    write_run("newer", LAYERS, range(1))
     assert main(["report", *arguments]) == 2
     output = capsys.readouterr()
     assert words in output.err and not output.out
+
+
+@pytest.mark.parametrize(("version", "words"), [(2, "No data"), (99, "Upgrade initwatch")])
+def test_a_run_with_no_step_to_read_is_not_sound(capsys, monkeypatch, version, words):
+    monkeypatch.setattr(writer, "VERSION", version)
+    writer.EventWriter("run").close()
+    assert main(["report", "run"]) == 2
+    assert words in " ".join(capsys.readouterr().out.split())
+
+
+def test_explain_lists_every_rule_and_prints_its_page_with_no_dead_link(capsys):
+    assert main(["explain"]) == 0
+    assert set(NAMES) <= set(capsys.readouterr().out.split("\n"))
+    for name in NAMES:
+        assert main(["explain", name]) == 0
+        page = capsys.readouterr().out
+        assert page.startswith(f"# {name}\n") and not re.search(r"\]\([^)]*\.md", page)
+
+
+def test_explain_renders_the_page_in_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    main(["explain", "vanishing"])
+    page = capsys.readouterr().out
+    assert "Why it matters" in page and "## " not in page
+
+
+@pytest.mark.parametrize(("name", "words"), [("vanish", "Did you mean vanishing?"), ("../README", "lists them all")])
+def test_explain_refuses_what_is_no_rule(capsys, name, words):
+    assert main(["explain", name]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_the_pytest_example_passes_and_its_failure_shows_the_users_line_and_the_fix(monkeypatch):
+    examples = Path(__file__).parents[2] / "examples"
+    monkeypatch.syspath_prepend(examples)
+    test = runpy.run_path(str(examples / "test_start.py"))["test_the_model_can_learn"]
+    sys.modules.pop("common")
+    test()
+    monkeypatch.setattr(initwatch, "fix", lambda *_: None, raising=False)
+    with pytest.raises(AssertionError, match=r"(?s)^initwatch: 1 alarm \(vanishing\).*kaiming_normal_") as failure:
+        test()
+    assert failure.traceback.filter(failure)[-1].name == "test_the_model_can_learn"
 
 
 def test_the_command_needs_neither_torch_nor_a_unicode_terminal():

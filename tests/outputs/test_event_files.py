@@ -19,7 +19,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 from torch.utils.tensorboard import SummaryWriter
 
 from initwatch import LayerStats, StepRecord
-from initwatch.records import FIGURES
+from initwatch.records import STATISTICS
 from initwatch.tensorboard import writer as writer_module
 from initwatch.tensorboard.reader import LogDirectory
 from initwatch.tensorboard.writer import EventWriter
@@ -27,8 +27,8 @@ from initwatch.tensorboard.writer import EventWriter
 SAMPLES = Path(__file__).parent / "samples"
 LAYERS = names(6)
 
-figures = st.none() | st.floats() | st.sampled_from([0.0, 1e-60, 1e60, math.nan, math.inf])
-stats = st.builds(LayerStats, *[figures] * len(FIGURES), kind=st.just("Linear"))
+statistics = st.none() | st.floats() | st.sampled_from([0.0, 1e-60, 1e60, math.nan, math.inf])
+stats = st.builds(LayerStats, *[statistics] * len(STATISTICS), kind=st.just("Linear"))
 
 
 def read(log_dir):
@@ -40,9 +40,9 @@ def stock(log_dir):
 
 
 @given(
-    st.lists(st.dictionaries(st.sampled_from(["", "0", "é.\ud800", MARKUP]), stats), min_size=1, max_size=4), figures
+    st.lists(st.dictionaries(st.sampled_from(["", "0", "é.\ud800", MARKUP]), stats), min_size=1, max_size=4), statistics
 )
-def test_any_figures_of_any_subset_of_layers_come_back_exactly(steps, loss):
+def test_any_statistics_of_any_subset_of_layers_come_back_exactly(steps, loss):
     records = [StepRecord(i, layers, i % 2 == 0, i == 1, loss, loss) for i, layers in enumerate(steps)]
     with tempfile.TemporaryDirectory() as log_dir:
         writer = EventWriter(log_dir)
@@ -51,7 +51,7 @@ def test_any_figures_of_any_subset_of_layers_come_back_exactly(steps, loss):
         writer.close()
         run = read(log_dir)
         assert repr([run.record(step) for step in range(len(steps))]) == repr(records)  # by repr, as NaN equals nothing
-        history = run.history("activation_std", run.recorded_steps)
+        history = run.history("activation_std", run.recorded_steps, run.layer_names)
         expected = [
             [layers.get(name, LayerStats()).activation_std for layers in steps if layers] for name in run.layer_names
         ]
@@ -60,7 +60,7 @@ def test_any_figures_of_any_subset_of_layers_come_back_exactly(steps, loss):
 
 def test_the_sample_of_format_1_still_reads():
     report = read(SAMPLES / "format-1").report()
-    assert report.to_dict() == json.loads((SAMPLES / "format-1.json").read_text())
+    assert report.to_dict() == json.loads((SAMPLES / "format-1.json").read_text()) | {"blocks": {}}
 
 
 def test_a_newer_format_is_explained_and_never_shown_as_healthy(monkeypatch):
@@ -132,7 +132,7 @@ def test_an_expert_that_runs_late_takes_its_place_among_the_layers():
     assert [point.step for point in stock("run").Scalars("initwatch.activation_std/expert.1")] == [1]
 
 
-def test_a_report_takes_secondary_figures_from_the_last_detailed_step():
+def test_a_report_takes_secondary_statistics_from_the_last_detailed_step():
     writer = EventWriter("run")
     writer.write_step(StepRecord(0, {"a": LayerStats(activation_std=1.0, dead_fraction=0.5)}), {})
     writer.write_step(StepRecord(1, {"a": LayerStats(activation_std=2.0)}, detailed=False), {})
