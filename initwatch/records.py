@@ -60,8 +60,19 @@ class StepPoint(NamedTuple):
 class Origin:
     """Where a step's first non-finite value came from."""
 
-    place: Literal["input", "batch", "parameter", "forward", "backward", "loss", "outside", "update", "unknown"]
-    """With "outside", this rank's loss already sent back a non-finite gradient, and the pass could not be run again."""
+    place: Literal[
+        "input",
+        "batch",  # the rest of it, such as the targets
+        "targets",  # they are finite, but far too large, or all ignored
+        "parameter",
+        "forward",
+        "backward",
+        "loss",
+        "outside",  # this rank's loss is not finite, and the pass could not be run again
+        "update",
+        "state",  # an optimizer's, or running statistics
+        "unknown",
+    ]
     layer: str | None = None
     operation: str | None = None
     """The operation's name, or the tensor's for an input or a parameter."""
@@ -71,6 +82,9 @@ class Origin:
     batch_is_finite: bool = False
     """The whole batch, targets included, was seen and was finite."""
     rank: int | None = None
+    step: int | None = None
+    """Where it struck, if that is before the record's."""
+    source: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,8 @@ class OptimizerFacts:
     foreign_params_without_grad: int = 0
     """Parameters that an optimizer holds, that are not the model's and that get no gradient."""
     eps_underflows: bool = False
+    without_gradients: tuple[str, ...] = ()
+    """The layers of an optimizer that stepped with no gradient for any of its weights."""
     gradients_piled: bool = False
     rounded_away: float | None = None
     """The share of 16-bit weights that had a gradient and that the step left as they were."""
@@ -98,6 +114,42 @@ class Logits:
     classes: int
     loss: float
     """The cross-entropy of a sample of rows, against the targets that their gradient shows."""
+    mean: float = 0.0
+
+
+@dataclass(frozen=True)
+class LossFacts:
+    """What kind of number the loss is."""
+
+    constant: float | None
+    """What the best constant prediction gets on the recent targets, where the loss function is one of torch's."""
+    is_error: bool
+    """It falls as the model learns, unlike a policy's objective or a generator's."""
+    is_steady: bool
+    """The task stays put: no rival network trains against the model, and it does not make its own data."""
+
+
+@dataclass(frozen=True)
+class Jump:
+    """A step whose loss was far above those before it, and what else was unusual in it."""
+
+    step: int
+    loss: float
+    usual_loss: float
+    input_growth: float | None = None
+    """The inputs' size over their usual size."""
+    target_growth: float | None = None
+    rewritten: tuple[str, ...] = ()
+    """Layers whose weights have changed far more than the optimizer changes them."""
+
+
+@dataclass(frozen=True)
+class Stoppage:
+    """What the loop has done since the last step, when that is far more than a step takes."""
+
+    calls: int
+    """Of the model, in training mode and with gradients."""
+    backward_passes: int
 
 
 @dataclass(frozen=True)
@@ -121,6 +173,17 @@ class StepRecord:
     skipped_steps: int = 0
     """Steps in a row that a gradient scaler has thrown away."""
     dataflow: Dataflow | None = None
-    """Traced in the first step, and again while an alarm about the start is active."""
+    """Traced in the first step, and again when an alarm about the start may have cleared."""
     blocks: Mapping[str, LayerStats] = field(default_factory=dict)
     """The output of each repeated block, such as `layers.7`. In a residual network, that is the residual stream."""
+    points: tuple[StepPoint, ...] = ()
+    """Every step since the last record, this one included."""
+    jumps: tuple[Jump, ...] = ()
+    """Among those steps."""
+    loss_facts: LossFacts | None = None
+    attention: Mapping[str, float] = field(default_factory=dict)
+    """The largest attention score of a sample, by layer. Measured in some detailed steps."""
+    stoppage: Stoppage | None = None
+    unseen: tuple[str, ...] = ()
+    """What could not be measured, each as a sentence. With any, the run cannot be called sound."""
+    is_last: bool = False

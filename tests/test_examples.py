@@ -41,7 +41,7 @@ def test_demo_fails_is_repaired_and_learns(run_example, capsys, caplog):
 
     assert demo["default_accuracy"] < CHANCE and demo["repaired_accuracy"] > LEARNT
     assert "Vanishing gradients" in caplog.text and "Use He initialisation" in caplog.text
-    assert "the start is sound" in caplog.messages[-1]
+    assert "the start is sound" in caplog.messages[-2]
     assert "kaiming_normal_" in demo["repair"].code and demo["repair"].code.count("for ") == 1
     executable, *arguments = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert Path(executable) == Path(sys.executable).with_name("tensorboard")
@@ -50,11 +50,11 @@ def test_demo_fails_is_repaired_and_learns(run_example, capsys, caplog):
     assert has_alarm("runs/demo/default") and not has_alarm("runs/demo/repaired")
 
 
-def test_plain_loop_learns_with_one_line_from_initwatch(run_example, caplog):
+def test_plain_loop_learns_with_an_all_clear_from_initwatch(run_example, caplog):
     example = run_example("plain_loop")
 
     assert example["test_accuracy"] > LEARNT
-    [message] = caplog.messages
+    message, _closing = caplog.messages
     assert "the start is sound" in message
     assert not has_alarm("runs/plain_loop")
 

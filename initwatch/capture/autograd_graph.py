@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from initwatch.capture import compat
+from initwatch.capture.guard import Guard
 
 Subject = TypeVar("Subject")
 
@@ -54,7 +55,11 @@ def _safe_to_free(node: Any) -> Any:
 
 
 def on_gradient(
-    tensor: Tensor, callback: Callable[[Subject, Tensor], None], subject: Subject, sources: Sequence[Any] = ()
+    guard: Guard,
+    tensor: Tensor,
+    callback: Callable[[Subject, Tensor], object],
+    subject: Subject,
+    sources: Sequence[Any] = (),
 ) -> None:
     """Call back with `subject` and the gradient of `tensor` as it is now, whatever is done to it in place later.
 
@@ -62,10 +67,10 @@ def on_gradient(
     """
     base = compat.base(tensor)
     if base is None or base.grad_fn is None or base.numel() != tensor.numel():
-        _on_node(tensor, callback, subject)
+        _on_node(guard, tensor, callback, subject)
     elif not any(s is base or (isinstance(s, Tensor) and compat.base(s) is base) for s in sources):
         # A change in place drops a view's own node from the graph. Nothing else uses this base, so it can stand in.
-        _on_node(base, callback, subject)
+        _on_node(guard, base, callback, subject)
     else:
         # Others may use the base too, so it is only the second choice.
         def once(answered: list[int], gradient: Tensor) -> None:
@@ -74,25 +79,32 @@ def on_gradient(
                 callback(subject, gradient)
 
         latest_pass = [-1]
-        _on_node(tensor, once, latest_pass)
-        _on_node(base, once, latest_pass)
+        _on_node(guard, tensor, once, latest_pass)
+        _on_node(guard, base, once, latest_pass)
 
 
-def _on_node(tensor: Tensor, callback: Callable[[Subject, Tensor], None], subject: Subject) -> None:
+def on_edge(
+    guard: Guard, node: Any, slot: int, callback: Callable[[Subject, Tensor], object], subject: Subject, *, sent: bool
+) -> None:
+    """Call back with the gradient that `node` receives in `slot` or, with `sent`, that it sends on from there."""
+    (node.register_hook if sent else node.register_prehook)(_Hook(guard, callback, subject, slot))
+
+
+def _on_node(guard: Guard, tensor: Tensor, callback: Callable[[Subject, Tensor], object], subject: Subject) -> None:
     node = node_of(tensor)
     if node is not None:
-        node.register_prehook(_Hook(callback, subject, tensor.output_nr))
+        node.register_prehook(_Hook(guard, callback, subject, tensor.output_nr))
 
 
 class _Hook:
     """One object where a closure would be five: thousands of layers' hooks set off Python's garbage collector."""
 
-    __slots__ = ("callback", "position", "subject")
+    __slots__ = ("callback", "guard", "slot", "subject")
 
-    def __init__(self, callback: Callable[[Any, Tensor], None], subject: Any, position: int) -> None:
-        self.callback, self.subject, self.position = callback, subject, position
+    def __init__(self, guard: Guard, callback: Callable[[Any, Tensor], object], subject: Any, slot: int) -> None:
+        self.guard, self.callback, self.subject, self.slot = guard, callback, subject, slot
 
-    def __call__(self, gradients: Sequence[Tensor | None]) -> None:
-        gradient = gradients[self.position]
+    def __call__(self, gradients: Sequence[Tensor | None], received: Any = None) -> None:
+        gradient = gradients[self.slot]
         if gradient is not None:
-            self.callback(self.subject, gradient)
+            self.guard.run(self.callback, self.subject, gradient)

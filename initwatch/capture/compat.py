@@ -1,53 +1,103 @@
-"""Every private name of torch and Lightning that initwatch uses. tests/test_compat.py pins each one."""
+"""Every private name of torch and Lightning that initwatch uses. tests/capture/test_compat.py pins each one.
+
+None is needed in order to import this file, so a torch that has dropped one stops the watcher and not the program.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only as tree_map_only
+
+
+def _private(module: str, name: str) -> Any:
+    """The object of that name, or else a class that raises when it is called."""
+    try:
+        return attrgetter(name)(import_module(module))
+    except (AttributeError, ImportError):
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise AttributeError(f"torch {torch.__version__} has no {module}.{name}")
+
+        return type("Missing", (), {"__new__": refuse})
+
 
 CALL_OVERRIDE = "_compiled_call_impl"
 """`Module.__call__` runs this attribute, when it is set, in place of `plain_call`."""
-
 WRAPPED_ATTRIBUTES = ("_orig_mod", "_forward_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """Where torch.compile, Fabric, checkpoint_wrapper and FSDP1 keep the module that they wrap."""
+RUN_BACKWARD = "_engine_run_backward"
+"""The function of torch.autograd that both `backward` and `grad` end in."""
+PARAMETRIZATION_CACHE = "_cache"
+"""Where torch.nn.utils.parametrize keeps weights inside `cached()`."""
 
-MODULE_BOOKKEEPING = frozenset(vars(nn.Module()))
-"""The attributes that torch gives every module: its tables of tensors, children and hooks."""
-
-without_function_modes = torch._C.DisableTorchFunction
-without_dispatch_modes = torch._C._DisableTorchDispatch
+TorchDispatchMode: Any = _private("torch.utils._python_dispatch", "TorchDispatchMode")
+tree_map_only: Callable[..., Any] = _private("torch.utils._pytree", "tree_map_only")
+without_function_modes: Callable[[], Any] = _private("torch._C", "DisableTorchFunction")
+without_dispatch_modes: Callable[[], Any] = _private("torch._C", "_DisableTorchDispatch")
 """Quick, but for plain tensors only: it also turns off what makes a DTensor work."""
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
+backward_id: Callable[[], int] = _private("torch._C", "_current_graph_task_id")
 """Tells one backward pass from another; -1 outside any."""
-
-_engine = torch.autograd.Variable._execution_engine
-is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+running_backward_node: Callable[[], Any] = _private("torch._C", "_current_autograd_node")
+next_sequence_number: Callable[[], int] = _private("torch._C", "_autograd._get_sequence_nr")
+"""Of the next autograd node that this thread will make."""
+inside_transform: Callable[[], bool] = _private("torch._C", "_are_functorch_transforms_active")
+is_transformed: Callable[[Tensor], bool] = _private("torch._C", "_functorch.is_functorch_wrapped_tensor")
 """Inside `vmap` or `torch.func.grad`, where a tensor has no values of its own to read."""
+copy_on_write: Callable[[Tensor], Tensor] = _private("torch", "_lazy_clone")
+as_subclass: Callable[[type, Tensor, bool], Tensor] = _private("torch", "Tensor._make_subclass")
+"""A leaf of the given class over the same memory, which needs a gradient or not."""
+not_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = _private("torch._compile", "_disable_dynamo")
+"""`torch.compiler.disable`, without the second that importing the compiler takes."""
+
 version: Callable[[Tensor], int] = attrgetter("_version")
 """Rises with every change in place."""
 base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 """The tensor that a view looks into."""
+accumulation_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_post_accumulate_grad_hooks")
+loss_scale: Callable[[Any], Tensor] = attrgetter("_scale")
+"""Of a `GradScaler` that has been used."""
 own_parameters: Callable[[nn.Module], MutableMapping[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], MutableMapping[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], MutableMapping[str, Any]] = attrgetter("_modules")
 plain_call: Callable[[nn.Module], Callable[..., Any]] = attrgetter("_call_impl")
 
 
-def inside_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+def called_module() -> Any:
+    """From a call override: the module that was called, or None if another override called this one."""
+    frame = sys._getframe(2)
+    return frame.f_locals["self"] if frame.f_code is _MODULE_CALL else None
+
+
+_MODULE_CALL = nn.Module.__call__.__code__
 
 
 def inside_custom_function() -> bool:
     """In the `forward` of an `autograd.Function`, such as a reentrant checkpoint, which looks like `no_grad`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved(node: Any, name: str) -> Any:
+    """What an autograd node has kept under `name`; None if nothing, or if reading it might run a checkpoint again.
+
+    Older versions of torch do not tell whether it might, so no tensor is read there.
+    """
+    try:
+        kept = getattr(node, f"_raw_saved_{name}", None)
+        is_plain = kept is None or getattr(kept, "unpack_hook", True) is None
+        return getattr(node, f"_saved_{name}", None) if is_plain else None
+    except RuntimeError:  # freed, or changed in place since, which the user's own backward pass will say
+        return None
 
 
 def is_collective(operation: Any) -> bool:
@@ -64,29 +114,6 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), 2, dtype=torch.float32)
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass, run `callback` at its end.
-
-    It is queued from a queued callback, so that it comes after DDP's and FSDP's own and sees reduced gradients.
-    """
-    _engine.queue_callback(lambda: _engine.queue_callback(callback))
-
-
-def backward_trains(parameters: Callable[[], Sequence[Tensor]]) -> bool:
-    """Whether the running backward pass is for the weights, unlike `autograd.grad(output, input)`."""
-    if torch.autograd._is_checkpoint_valid():
-        return True
-    try:
-        edges = map(torch.autograd.graph.get_gradient_edge, parameters())
-        return any(torch._C._will_engine_execute_node(edge.node) for edge in edges)
-    except RuntimeError:  # raised for a weight that is an input of `autograd.grad`
-        return not torch.is_grad_enabled()
-
-
-def running_backward_node() -> Any:
-    return torch._C._current_autograd_node()
-
-
 def is_compiled_wrapper_type(kind: type) -> bool:
     dynamo = sys.modules.get("torch._dynamo")
     return dynamo is not None and issubclass(kind, dynamo.OptimizedModule)
@@ -101,49 +128,73 @@ def is_compiled_node(node: Any) -> bool:
     return node.name() == "CompiledFunctionBackward"
 
 
+def uses_cuda_graphs() -> bool:
+    """Whether the compiler may have recorded the addresses of tensors."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
 def eager_only() -> AbstractContextManager[Any]:
     """Nothing is compiled until dynamo is imported, and importing it takes a second."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
-def fused_step_overflowed(optimizer: torch.optim.Optimizer) -> Tensor | None:
+def is_torch_machinery(kind: type) -> bool:
+    """Compilers, operators, streams and process groups: they are no state of a model, and cannot be copied."""
+    packages = ("torch._", "torch.distributed", "torch.cuda", "torch.fx", "torch.jit", "triton")
+    return kind is not torch.Generator and (kind.__module__ == "torch" or kind.__module__.startswith(packages))
+
+
+def without_reduction(parallel: nn.parallel.DistributedDataParallel) -> dict[str, Callable[..., Any]]:
+    """Attributes with which DDP only calls its module, and leaves its reducer alone."""
+    return {"_pre_forward": lambda *args, **kwargs: _on_device(parallel, args, kwargs), "_post_forward": lambda x: x}
+
+
+def _on_device(parallel: Any, *arguments: Any) -> Any:
+    devices = parallel.device_ids
+    move = (lambda tensor: tensor.to(torch.device(parallel.device_type, devices[0]))) if devices else lambda t: t
+    return tree_map_only(Tensor, move, arguments)
+
+
+def fused_step_overflowed(optimizer: torch.optim.Optimizer) -> bool:
     """A gradient scaler hands this flag to a fused optimizer, which then skips the step by itself."""
-    return getattr(optimizer, "found_inf", None)
+    return bool(getattr(optimizer, "found_inf", False))
 
 
-def remove_step_hooks(optimizer: Any, handles: Sequence[Any]) -> None:
-    """Works from inside one of the hooks, where `handle.remove()` would change the table that torch is walking."""
-    ours = {handle.id for handle in handles}
-    walking = any(caller is optimizer for caller in callers(64))
-    for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-        table = getattr(optimizer, name)
-        if walking:
-            table = table.copy()
-            setattr(optimizer, name, table)
-        for key in ours.intersection(table):
-            del table[key]
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """False for wrappers that never call `Optimizer.__init__`, and leave the stepping to another."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
-def callers(depth: int) -> Iterator[object]:
-    """The objects whose methods are on the stack, innermost first."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and depth:
-        if "self" in frame.f_code.co_varnames:
-            yield frame.f_locals.get("self")
-        frame, depth = frame.f_back, depth - 1
+def optimizer_steps_running() -> int:
+    """How many optimizers' steps are on this thread's stack."""
+    return sum(frame.f_code is _STEP_WRAPPER for frame in _frames())
+
+
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def is_running(function: Any) -> bool:
     """Whether a call of `function` is on this thread's stack."""
+    return any(frame.f_code is function.__code__ for frame in _frames())
+
+
+def _frames() -> Iterator[Any]:
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not function.__code__:
+    while frame is not None:
+        yield frame
         frame = frame.f_back
-    return frame is not None
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
     """Whether `fully_shard` was applied to it, or to a module above it."""
     return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def reshard(modules: Iterable[Any]) -> None:
+    """Have FSDP2 put its shards back: after a forward pass with no backward pass, the root stays gathered."""
+    for module in modules:
+        if hasattr(type(module), "_get_fsdp_state"):
+            module.reshard()
 
 
 def default_store() -> Any:
@@ -170,6 +221,7 @@ def send_to_launching_process(trainer: Any, value: object) -> None:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Compute without autograd, the tracer or selective checkpointing's bookkeeping seeing it."""
-    dispatch_modes_off = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    has_modes = torch._C._len_torch_dispatch_stack()
+    dispatch_modes_off = torch.utils._python_dispatch._disable_current_modes() if has_modes else nullcontext()
     with without_function_modes(), dispatch_modes_off, torch.no_grad():
         yield

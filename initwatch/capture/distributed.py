@@ -11,14 +11,14 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from initwatch.capture import compat
 from initwatch.capture.stats.summary import Summary
-from initwatch.records import Origin, StepRecord
+from initwatch.records import Origin, StepPoint, StepRecord
 
 PATIENCE = 20.0
 """Seconds. Ranks leave the gradient reduction together, so only a stray one takes this long, and only once."""
@@ -38,7 +38,7 @@ def rank() -> int:
 
 
 class Ranks:
-    """Rank 0 merges and hands the record back, so that all ranks reach the same findings.
+    """The watchers of one model on all ranks. Rank 0 merges and hands the record back, so all have the same findings.
 
     Each rank counts its watchers' arrivals and departures in the store. An odd count says that one is there, and labels
     its messages, so that none is mistaken for that of an earlier watcher.
@@ -74,7 +74,9 @@ class Ranks:
 
     def _merged(self, summaries: list[Summary]) -> StepRecord:
         if len(summaries) < self._size:
-            self._note(f"Only {len(summaries)} of {self._size} ranks answered, and the figures cover only their data.")
+            self._note(
+                f"Only {len(summaries)} of {self._size} ranks answered, and the statistics cover only their data."
+            )
         return _combine(summaries, self._size)
 
     def _exchange(self, topic: str, own: Any, sent: Any, combine: Callable[[list[Any]], T]) -> T:
@@ -138,7 +140,7 @@ def agree(compute: Callable[[], T]) -> T:
 
 
 def gathered(own: Summary) -> StepRecord:
-    """For a trial pass of a sharded model, which is a collective in any case."""
+    """For a second run of a sharded model, which is a collective in any case."""
     summaries: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(summaries, own)
     return _combine(summaries, len(summaries))
@@ -147,11 +149,7 @@ def gathered(own: Summary) -> StepRecord:
 def _combine(summaries: list[Summary], world_size: int) -> StepRecord:
     total, count = summaries[0], len(summaries)
     for other in summaries[1:]:
-        for name, sums in other.layer_sums.items():
-            if name in total.layer_sums:
-                total.layer_sums[name].add_rank(sums, sharded=total.sharded)
-            else:
-                total.layer_sums[name] = sums
+        total.add_layers(other)
         if total.sharded and total.gradient_squares is not None:
             total.gradient_squares += other.gradient_squares or 0.0
     partial = total.sharded and count < world_size
@@ -168,9 +166,20 @@ def _combine(summaries: list[Summary], world_size: int) -> StepRecord:
     total.record = replace(
         total.record,
         loss=sum(losses) / len(losses) if losses else None,
+        points=_averaged([record.points for record in records]),
+        jumps=tuple(sorted((jump for record in records for jump in record.jumps), key=lambda jump: jump.step)),
+        unseen=tuple(dict.fromkeys(note for record in records for note in record.unseen)),
         origin=min((record.origin for record in records if record.origin), key=_vagueness, default=None),
     )
     return total.finish()
+
+
+def _averaged(series: Sequence[Sequence[StepPoint]]) -> tuple[StepPoint, ...]:
+    losses: dict[int, list[float]] = {}
+    for point in chain.from_iterable(series):
+        losses.setdefault(point.step, []).extend([] if point.loss is None else [point.loss])
+    means = {step: sum(own) / len(own) for step, own in losses.items() if own}
+    return tuple(point._replace(loss=means.get(point.step)) for point in series[0])
 
 
 def _vagueness(origin: Origin) -> int:

@@ -87,3 +87,17 @@ def sample(tensor: Tensor, size: int) -> Tensor:
         return values
     stride = (values.numel() // size | 1) * RUN_LENGTH  # odd, so that it visits all of a matrix's columns
     return in_memory_order(values).unfold(0, RUN_LENGTH, stride)
+
+
+def has_non_finite(tensor: Tensor) -> bool:
+    values = local_values(tensor) if tensor.is_floating_point() else tensor
+    return is_readable(values) and not bool(values.isfinite().all())
+
+
+def largest_finite(tensor: Tensor) -> float:
+    return float(tensor.detach().abs().nan_to_num(0.0, 0.0).max())
+
+
+def overflows(largest: float, dtype: torch.dtype) -> bool:
+    """Whether operands this large explain a non-finite result by themselves: a few multiplied reach the limit."""
+    return largest > torch.finfo(dtype).max ** 0.25

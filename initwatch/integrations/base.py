@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -16,14 +16,16 @@ from initwatch.capture.model.unsupported import Unmeasurable
 from initwatch.display.text import printable
 from initwatch.findings import Finding, Severity
 from initwatch.integrations.spawn import Address
+from initwatch.integrations.trainer_watcher import TrainerWatcher
 from initwatch.preflight import Preflight
 from initwatch.repair.result import Repair
 from initwatch.repair.search import repair
 from initwatch.report import Report
 from initwatch.rules.options import RulesOption, as_rules
-from initwatch.watcher import Watcher, check_stop_on, first_reaching
+from initwatch.watcher import check_stop_on, first_reaching
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+"""Findings of version 1 have no source."""
 
 
 class WatchesTrainer:
@@ -51,7 +53,7 @@ class WatchesTrainer:
         )
         self._selection: dict[str, Any] = {"include": include, "exclude": exclude, "rules": as_rules(rules)}
         self._every, self._histograms, self._stop_on, self._fix = every, histograms, stop_on, fix
-        self._watcher: Watcher | None = None
+        self._watcher: TrainerWatcher | None = None
         self._findings: list[Finding] = []
         self._report = Report()
         self._address = Address(self)
@@ -65,19 +67,31 @@ class WatchesTrainer:
         return self._report if self._watcher is None else self._watcher.report()
 
     def _attach(
-        self, model: nn.Module, optimizers: Any, step: int, destination: dict[str, Any], refusal: Unmeasurable | None
-    ) -> Watcher:
+        self,
+        model: nn.Module,
+        optimizers: Any,
+        step: int,
+        destination: dict[str, Any],
+        refusal: Unmeasurable | None,
+        before_call: Callable[[Any, Any], None] | None = None,
+        pass_on_scalars: Callable[[dict[str, float], int], None] | None = None,
+    ) -> TrainerWatcher:
         self._detach()
-        optimizers = optimizers if refusal is None else None  # DeepSpeed's are not torch's
-        options = {**(self._destination or destination), **self._selection}
-        watcher = Watcher(model, optimizers, every=self._every, histograms=self._histograms, start_step=step, **options)
-        watcher.recorder.ends_own_steps = False
-        if step:
-            watcher.engine.remember(self._findings)
-        if refusal is not None:
-            watcher.fail(refusal)
-        self._watcher, self.repair = watcher, None
-        return watcher
+        self.repair = None
+        self._watcher = TrainerWatcher(
+            model,
+            optimizers,
+            refusal=refusal,
+            earlier_findings=self._findings if step else [],
+            before_call=before_call,
+            pass_on_scalars=pass_on_scalars,
+            every=self._every,
+            histograms=self._histograms,
+            start_step=step,
+            **(self._destination or destination),
+            **self._selection,
+        )
+        return self._watcher
 
     def _detach(self) -> None:
         watcher, self._watcher = self._watcher, None
@@ -88,7 +102,7 @@ class WatchesTrainer:
     def _end_step(self, step: int) -> bool:
         """Says whether this rank has a reason to stop."""
         if self._watcher is not None:
-            self._watcher.recorder.end_if_stepped(step)
+            self._watcher.end_batch(step)
         return self._stop_on is not None and first_reaching(self.findings, self._stop_on) is not None
 
     def _wants_repair(self, step: int) -> bool:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import inspect
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from initwatch.capture import compat
-from initwatch.capture.model.unsupported import Unmeasurable
-from initwatch.capture.replay.sandbox import do_nothing
+from initwatch.capture.model.unsupported import Unmeasurable, deepspeed
+from initwatch.capture.replay.copier import do_nothing
+from initwatch.capture.replay.sandbox import Snapshot
 from initwatch.integrations.base import WatchesTrainer
 from initwatch.integrations.spawn import Parcel, without_undo
+from initwatch.logbook import DefaultDirectory, default_log_dir
 
 # A Trainer takes a bare `callbacks=callback` only if that derives from its own package's class.
 _PACKAGES = ["pytorch_lightning", *(["lightning.pytorch"] if find_spec("lightning") else [])]
@@ -39,12 +39,28 @@ class InitWatchCallback(WatchesTrainer, _Callback):
     _must_repair = False
     _compiled_step: Callable[..., Any] | None = None
     _step = 0
+    _position: int | None = None
+    """Among the Trainer's callbacks of this class."""
+
+    @property
+    def state_key(self) -> str:
+        """A Trainer asks that the keys differ before it says which callbacks it has."""
+        if self._position is None:
+            return f"InitWatchCallback@{id(self)}"
+        return f"InitWatchCallback{f'-{self._position + 1}' * bool(self._position)}"
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._position = [callback for callback in trainer.callbacks if isinstance(callback, InitWatchCallback)].index(
+            self
+        )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        step, destination = compat.lightning_step(trainer), self._destination or _destination(trainer)
-        watcher = self._attach(pl_module, trainer.optimizers, step, destination, _refusal(trainer, pl_module))
+        # A checkpoint that is saved in the first step has updated weights, though the loggers' count is still 0.
+        step = max(compat.lightning_step(trainer), min(trainer.global_step, 1))
         others = [logger for logger in trainer.loggers if not isinstance(logger, _TENSORBOARD_LOGGERS)]
-        watcher.on_scalars = partial(_log_to, others)
+        destination = self._destination or _destination(trainer, self.state_key if self._position else None)
+        refusal, pass_on = _refusal(trainer, pl_module), partial(_log_to, others)
+        watcher = self._attach(pl_module, trainer.optimizers, step, destination, refusal, pass_on_scalars=pass_on)
         self._must_repair = self._wants_repair(step)
         if compat.is_compiled_function(pl_module.training_step):
             self._compiled_step = pl_module.training_step
@@ -56,14 +72,8 @@ class InitWatchCallback(WatchesTrainer, _Callback):
             self._repair(pl_module, partial(self._loss, trainer, pl_module, batch, batch_idx), trainer.optimizers)
         if self._watcher is not None:
             self._step = compat.lightning_step(trainer)
-            self._watcher.recorder.seek(self._step)
+            self._watcher.begin_batch(self._step, is_in_last_step=_is_in_last_step(trainer, batch_idx))
             self._watcher.observe(batch=batch)
-
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._watcher is not None and self._watcher.recorder.step.recorded and pl_module.automatic_optimization:
-            scaler = getattr(trainer.precision_plugin, "scaler", None)
-            scale = 1.0 if scaler is None else scaler.scale(torch.ones((), device=loss.device))
-            self._watcher.observe(loss=loss.detach() * trainer.accumulate_grad_batches / scale)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         stop = self._end_step(self._step)
@@ -87,12 +97,13 @@ class InitWatchCallback(WatchesTrainer, _Callback):
         self._load_state(state_dict)
 
     def _loss(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> Any:
-        """Runs inside a trial pass, which puts the module's attributes back."""
+        """Runs in a sandbox, where the module's attributes are copies."""
 
         def stop(loss: Tensor, *args: Any, **kwargs: Any) -> None:
             raise _FirstLoss(loss)
 
         vars(pl_module).update(manual_backward=stop, toggle_optimizer=do_nothing, untoggle_optimizer=do_nothing)
+        batch = Snapshot(batch).value
         training_step = self._compiled_step or pl_module.training_step
         takes_index = len(inspect.signature(training_step).parameters) > 1
         with trainer.precision_plugin.train_step_context():
@@ -102,23 +113,33 @@ class InitWatchCallback(WatchesTrainer, _Callback):
                 return first.args[0]
 
 
+def _is_in_last_step(trainer: Any, batch_idx: int) -> bool:
+    accumulated = trainer.accumulate_grad_batches
+    ends_epoch = batch_idx - batch_idx % accumulated + accumulated >= trainer.num_training_batches
+    ends_steps = 0 < trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
+    return bool(ends_steps or (ends_epoch and trainer.current_epoch + 1 == trainer.max_epochs))
+
+
 def _refusal(trainer: Any, pl_module: Any) -> Unmeasurable | None:
-    if "DeepSpeed" in type(trainer.strategy).__name__:
-        return Unmeasurable("DeepSpeed")
+    if refusal := deepspeed(trainer.strategy):
+        return refusal
     if compat.is_compiled_function(pl_module.training_step) and not pl_module.automatic_optimization:
         # Running it again would step its optimizers.
         return Unmeasurable("a compiled training_step that optimises manually", "one that calls compiled networks can")
     return None
 
 
-def _destination(trainer: Any) -> dict[str, Any]:
+def _destination(trainer: Any, subfolder: str | None) -> dict[str, Any]:
+    """A directory holds one watcher's run, so a second callback gets a `subfolder`."""
     if trainer.fast_dev_run:  # it promises to leave no files
-        return {"log_dir": "memory://initwatch/fast_dev_run"}
-    for logger in trainer.loggers:
-        if isinstance(logger, _TENSORBOARD_LOGGERS):
-            return {"writer": logger.experiment}
-    own = f"{trainer.default_root_dir}/initwatch_logs/{time.strftime('%Y-%m-%d_%H-%M-%S')}"
-    return {"log_dir": next(filter(None, (logger.log_dir for logger in trainer.loggers)), own)}
+        return {"log_dir": default_log_dir("memory://initwatch")}
+    loggers = sorted(trainer.loggers, key=lambda logger: not isinstance(logger, _TENSORBOARD_LOGGERS))
+    if loggers and isinstance(loggers[0], _TENSORBOARD_LOGGERS) and subfolder is None:
+        return {"writer": loggers[0].experiment}
+    directory = next(filter(None, (logger.log_dir for logger in loggers)), None)
+    if directory is None:
+        return {"log_dir": default_log_dir(f"{trainer.default_root_dir}/initwatch_logs")}
+    return {"log_dir": DefaultDirectory(directory if subfolder is None else f"{directory}/{subfolder}")}
 
 
 def _log_to(loggers: list[Any], scalars: dict[str, float], step: int) -> None:

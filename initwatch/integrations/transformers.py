@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +10,9 @@ from transformers import Trainer, TrainerCallback
 
 from initwatch.capture import compat, distributed
 from initwatch.capture.model.unsupported import Unmeasurable
-from initwatch.capture.replay.calls import copied
 from initwatch.findings import Finding
 from initwatch.integrations.base import WatchesTrainer
+from initwatch.logbook import DefaultDirectory, default_log_dir
 
 STATE_KEY = "initwatch"
 """Not the class's name, under which the Trainer would replace the user's callback with a new one."""
@@ -34,29 +32,27 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
         self._detach()
         if saved:
             self._load_state(saved)
-        self._run_name, self._saved = saved.get("run") or time.strftime("initwatch_%Y-%m-%d_%H-%M-%S"), None
         runs = os.environ.get("TENSORBOARD_LOGGING_DIR") or os.path.join(args.output_dir, "runs")
-        destination = {"log_dir": os.path.join(runs, self._run_name)}
-        refusal = Unmeasurable("DeepSpeed") if args.deepspeed else None
-        passes = self._attach(model, optimizer, state.global_step, destination, refusal).recorder.passes
-        must_repair, is_in_train = self._wants_repair(state.global_step), compat.is_running(Trainer.train)
+        self._run_name, self._saved = saved.get("run") or os.path.basename(default_log_dir(runs, "initwatch_")), None
+        destination = {"log_dir": DefaultDirectory(os.path.join(runs, self._run_name))}
+        refusal = Unmeasurable("DeepSpeed") if args.deepspeed or getattr(args, "deepspeed_plugin", None) else None
+        must_repair, is_in_train = False, compat.is_running(Trainer.train)
 
         def before_call(inputs: Any, keywords: Any) -> None:
             """Callbacks are neither shown the batch nor told of an exception, so both are learnt from the model."""
             nonlocal must_repair
-            if is_in_train and compat.backward_id() == -1 and not compat.is_running(Trainer.train):
+            if is_in_train and not compat.is_running(Trainer.train):
                 self._detach()
-                return
-            if must_repair:
+            elif must_repair:
                 must_repair = False
-                self._repair(model, partial(_call, model, inputs, keywords), optimizer)
-            passes.before_next_call = before_call
+                self._repair(model, lambda: model(*inputs, **keywords), optimizer)
 
-        passes.before_next_call = before_call
+        self._attach(model, optimizer, state.global_step, destination, refusal, before_call)
+        must_repair = self._wants_repair(state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._watcher is not None:
-            self._watcher.recorder.seek(state.global_step)
+            self._watcher.begin_batch(state.global_step, is_in_last_step=state.global_step + 1 == state.max_steps)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         stop = self._end_step(state.global_step - 1)
@@ -70,8 +66,3 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._detach()
-
-
-def _call(model: Any, inputs: Any, keywords: Any) -> Any:
-    own_inputs, own_keywords = copied((inputs, keywords))
-    return model(*own_inputs, **own_keywords)

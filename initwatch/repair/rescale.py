@@ -12,13 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from initwatch.analysis.graph import Graph
 from initwatch.capture import compat
-from initwatch.capture.model.index import ModelIndex
-from initwatch.capture.replay.calls import Call
-from initwatch.capture.replay.sandbox import sandboxed
 from initwatch.capture.trace import operations
 from initwatch.capture.trace.operations import Operation
 from initwatch.planning.edits import Edit, normal
 from initwatch.planning.plans import Plan
+from initwatch.preflight import Preflight
 
 ACTIVATED_SIZE = 1.4
 """What He initialisation gives a ReLU's input. It is also past the part of GELU and SiLU that shrinks a signal."""
@@ -41,7 +39,7 @@ class _Leveller(TorchFunctionMode):
         if op.kind != "dense":
             return result
         name, weight, target = self._targets.pop(self._key(op.uses[0].tensor))
-        size = float(result.double().square().mean().sqrt())
+        size = float(result.cpu().double().square().mean().sqrt())
         if not target / LARGEST_FACTOR < size < target / SMALLEST_FACTOR:
             return result
         self.factors[name] = target / size
@@ -56,14 +54,14 @@ class _Leveller(TorchFunctionMode):
         return id(value if base is None else base)
 
 
-def rescaled(model_index: ModelIndex, call: Call, graph: Graph, plan: Plan) -> Plan:
+def rescaled(preflight: Preflight, graph: Graph, plan: Plan) -> Plan:
     """`plan`, which the model must hold now, with each matrix's scale set by what it does to the batch."""
-    with sandboxed(model_index, copy_weights=True), torch.no_grad():
-        tensors = {name: tensor for name, _, tensor in model_index.named_tensors()}
+    with preflight.sandbox() as run, torch.no_grad():
+        tensors = {name: tensor for name, _, tensor in preflight.model_index.named_tensors()}
         targets = {e.name: size for e in plan.edits if e.std and (size := _target(graph, e))}
         leveller = _Leveller({id(tensors[name]): (name, tensors[name], size) for name, size in targets.items()})
-        with call.again() as (args, kwargs), leveller:
-            call.function(*args, **kwargs)
+        with leveller:
+            run()
     edits = (
         _scaled(edit, leveller.factors[edit.name]) if edit.name in leveller.factors else edit for edit in plan.edits
     )

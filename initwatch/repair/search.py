@@ -183,7 +183,7 @@ class _Search:
         if self._record.dataflow is not None and not preflight.model_index.is_sharded():
             for plan in drawn[:2]:
                 self._hold(plan)
-                level = partial(rescaled, preflight.model_index, preflight.call(), Graph(self._record.dataflow), plan)
+                level = partial(rescaled, preflight, Graph(self._record.dataflow), plan)
                 yield replace(preflight.agree(level), is_targeted=False)
 
     def _hold(self, plan: Plan) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import median
 
+from initwatch.analysis.course import Course
 from initwatch.analysis.graph import Graph, Stage, ratio
 from initwatch.analysis.training import mostly_trained
 from initwatch.findings import Cause
@@ -16,6 +17,8 @@ from initwatch.records import LayerStats, StepRecord
 from initwatch.rules.thresholds import PASSED_ON, SETTLING_RECORDS, SOUND_SCALE, Thresholds
 
 OPENING_DIGESTS, RECENT_DIGESTS = 8, 6
+SURE_FALL = 3.0
+"""Standard deviations of a step's loss."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class StepDigest:
     step: int
     learning_rate: float | None
     loss: float | None
-    """A classifier's cross-entropy, which can be set against chance; or else the loss as observed."""
+    """A classifier's cross-entropy, which can be set against chance; or else the loss, if it is an error."""
     chance: float | None
     """The loss of a uniform guess, for a classifier."""
     largest_std: float | None
@@ -35,6 +38,13 @@ class StepDigest:
     largest_update_ratio: float | None
     first_ratio: float | None
     rounded_away: float | None
+    grad_norm: float | None
+    signal: float | None
+    """The last layer's spread across samples."""
+    signal_share: float | None
+    """That over the size of its output."""
+    attention: float | None
+    has_idle_optimizer: bool
 
 
 @dataclass
@@ -53,6 +63,13 @@ class RuleContext:
     peak_update_ratio: float = 0.0
     lowest_loss: float | None = None
     """Since the first few steps."""
+    course: Course = field(default_factory=Course)
+    """The loss and the learning rate of every step."""
+
+    @property
+    def age(self) -> int:
+        """Steps since the first record."""
+        return self.record.step - self.first.step
 
     @cached_property
     def graph(self) -> Graph:
@@ -89,21 +106,44 @@ class RuleContext:
 
     @property
     def is_solved(self) -> bool:
-        first, now = self.opening[0], self.recent[-1]
-        if now.loss is not None and first.loss is not None:
-            return now.loss < self.limits.solved * (now.chance or first.loss)
+        course, first, now = self.course, self.opening[0], self.recent[-1]
+        if course.is_measure and min(course.untrained, course.typical) >= 0:
+            return course.typical < self.limits.solved * course.untrained
         return (now.output_gradient or 0.0) < self.limits.solved * (first.output_gradient or 0.0)
+
+    @property
+    def is_stalled(self) -> bool:
+        """The loss has had time, and has never been clearly below that of a model that ignores its input."""
+        course, limits = self.course, self.limits
+        if self.age < limits.plateau_steps or not (course.is_measure and self.is_fresh) or self.is_warming_up:
+            return False
+        if course.best is None or course.best < limits.plateau * course.untrained or course.untrained <= 0:
+            return self._stays_at_chance()
+        # Where the floor is not known it may be high, and then a small fall that is sure is progress.
+        return course.constant is not None or course.start - course.best < SURE_FALL * course.spread
 
     @property
     def is_failing(self) -> bool:
         """Whether the run is known to be going badly, so that no alarm may clear."""
-        return self.record.origin is not None
+        setback = self.course.setback
+        is_set_back = setback is not None and (self.course.is_measure or setback.culprit is not None)
+        return self.record.origin is not None or self.is_stalled or is_set_back
+
+    def _stays_at_chance(self) -> bool:
+        """For a classifier whose loss has other terms, so that only its logits can be set against chance."""
+        chance = self.recent[-1].chance if self.recent and self.course.constant is None else None
+        early = finite(digest.loss for digest in self.opening[:SETTLING_RECORDS])
+        if chance is None or self.lowest_loss is None or not early:
+            return False
+        return self.lowest_loss > self.limits.plateau * min(chance, sum(early) / len(early))
 
     @property
     def is_warming_up(self) -> bool:
         rates = [digest.learning_rate or 0.0 for digest in self.recent[-2:]]
-        is_early = self.record.step - self.first.step < self.limits.plateau_steps
-        return rates[-1] > rates[0] or (is_early and not any(digest.learning_rate for digest in self.opening))
+        is_early = self.age < self.limits.plateau_steps
+        return (bool(rates) and rates[-1] > rates[0]) or (
+            is_early and not any(digest.learning_rate for digest in self.opening)
+        )
 
     def blame_for_damage(self) -> Cause:
         """For a run that started soundly and has come to harm."""
@@ -121,6 +161,7 @@ class History:
 
     def __init__(self, limits: Thresholds, is_fresh: bool) -> None:
         self.is_fresh = is_fresh
+        self.course = Course()
         self._limits = limits
         self._first: StepRecord | None = None
         self._first_graph: Graph | None = None
@@ -130,7 +171,8 @@ class History:
         self._lowest_loss: float | None = None
 
     def add(self, record: StepRecord) -> RuleContext:
-        if self._first is None:
+        self.course.add(record)
+        if self._first is None or not (self._first.layers or self._first.dataflow):
             self._first, self._first_graph = record, Graph(record.dataflow) if record.dataflow else None
         elif record.dataflow is not None and self._first.dataflow is not None:
             # What has been trained since the start is still the start's responsibility.
@@ -149,7 +191,7 @@ class History:
             if digest.loss is not None and len(self._recent) > SETTLING_RECORDS:
                 self._lowest_loss = min(digest.loss, digest.loss if self._lowest_loss is None else self._lowest_loss)
         history = self._opening, list(self._recent), self._peak_update, self._peak_ratio, self._lowest_loss
-        return RuleContext(record, self._first, self._first_graph, self._limits, self.is_fresh, *history)
+        return RuleContext(record, self._first, self._first_graph, self._limits, self.is_fresh, *history, self.course)
 
 
 def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:
@@ -162,17 +204,23 @@ def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:
             updates.append(change * min(weight.gain, 1.0))
     first_layer = first_trunk_layer(graph, layers)
     logits, optimizer = record.logits, record.optimizer
+    is_error = record.loss_facts is None or record.loss_facts.is_error
     return StepDigest(
         record.step,
         optimizer.learning_rate if optimizer else None,
-        logits.loss if logits else record.loss,
-        math.log(logits.classes) if logits else None,
+        (logits.loss if logits else record.loss) if is_error else None,
+        math.log(logits.classes) if logits and is_error else None,
         max(finite(stats.activation_std for stats in layers.values()), default=None),
         last.grad_norm,
         median(sizes) if (sizes := finite(updates)) else None,
         max(finite(stats.update_ratio for stats in layers.values()), default=None),
         None if first_layer is None else layers[first_layer].grad_norm_ratio,
         optimizer.rounded_away if optimizer else None,
+        record.grad_norm,
+        last.signal_std,
+        ratio(last.signal_std, math.hypot(last.activation_mean or 0.0, last.activation_std or 0.0)),
+        max(record.attention.values(), default=None),
+        bool(optimizer and optimizer.without_gradients),
     )
 
 

@@ -15,6 +15,7 @@ from initwatch.rules.rule import Outcome, Rule
 from initwatch.rules.start.advice import advice_for_init
 
 NEEDS_DATAFLOW = ("start", "traced")
+RETRACE_STEPS, RETRACE_GROWTH, RETRACE_AFTER_FALL = 100, 10, 0.3
 
 
 @dataclass(eq=False)
@@ -46,16 +47,26 @@ class Engine:
         self._rules = sorted(rules.active, key=lambda rule: rule.rank)
         self._on_rule_error = on_rule_error
         self._faults: list[_Fault] = []
+        self._traced = (0, 0, 0.0)
+        """The first traced step, the latest, and the loss then."""
 
     @property
     def findings(self) -> list[Finding]:
         """Alarms before notes, and the earliest first: a later fault may follow from it, never the reverse."""
         return sorted((fault.finding for fault in self._faults), key=lambda finding: not finding.is_alarm)
 
-    @property
-    def wants_dataflow(self) -> bool:
-        """Whether an alarm is active that can only be cleared by tracing again."""
-        return any(rule.when in NEEDS_DATAFLOW for fault in self._faults for rule in fault.firing)
+    def wants_dataflow(self, step: int, were_rewritten: Callable[[], object]) -> bool:
+        """Whether to trace `step`. Only a trace can clear an alarm about the start, but traces are dear.
+
+        So there is one when the weights were rewritten, when the loss has fallen, and at ever longer intervals.
+        """
+        if not any(rule.when in NEEDS_DATAFLOW for fault in self._faults for rule in fault.firing):
+            return False
+        (first, last, loss), course = self._traced, self.history.course
+        has_fallen = course.is_measure and loss - course.level > RETRACE_AFTER_FALL * abs(loss)
+        return (
+            has_fallen or step - first >= max(RETRACE_GROWTH * (last - first), RETRACE_STEPS) or bool(were_rewritten())
+        )
 
     def remember(self, findings: list[Finding]) -> None:
         """Take over a checkpoint's findings. Those still active clear if their rule is found not to fire."""
@@ -67,6 +78,8 @@ class Engine:
     def judge(self, record: StepRecord) -> list[Finding]:
         """Returns what is news: findings that are new, have cleared or have become graver."""
         context = self.history.add(record)
+        if record.dataflow is not None:
+            self._traced = context.first.step, record.step, context.course.level
         before = {fault: fault.finding for fault in self._faults}
         fired = self._fire([rule for rule in self._rules if self._applies(rule, context)], context)
         unexplained = {rule.symptom_of for rule, finding in fired.items() if finding.is_alarm} - {None}
@@ -80,7 +93,7 @@ class Engine:
             finding = fault.finding
             if fault not in before and finding.cause == "init" and not finding.advice and record.dataflow is not None:
                 fault.finding = replace(finding, advice=advice_for_init(context, fault.rules, finding.layers))
-            elif finding.is_active and not fault.firing and not (finding.is_alarm and context.is_failing):
+            elif finding.is_active and not fault.firing and _may_clear(fault, context):
                 fault.finding = replace(finding, cleared_step=record.step)
         return [news for fault in self._faults if (news := _news(before.get(fault), fault.finding))]
 
@@ -129,7 +142,7 @@ class Engine:
         )
         if not candidates:
             # A suspect is borne out by its symptoms, so it lasts as long as they do.
-            self._faults.append(_Fault(finding, [rule], set() if rule.when == "suspect" else {rule}))
+            self._faults.append(_Fault(finding, [rule], set() if rule.when == "suspect" or rule.is_event else {rule}))
             return
         fault = candidates[0]
         leader = replace(fault.finding, cleared_step=None)
@@ -165,13 +178,18 @@ def _accounts_for(fault: _Fault, rule: Rule, finding: Finding) -> bool:
     return fault.leads_to(rule.symptom_of)
 
 
+def _may_clear(fault: _Fault, context: RuleContext) -> bool:
+    """For a fault whose rules no longer fire. That may only be because the run has gone too wrong for them to tell."""
+    return not any(rule.is_event for rule in fault.rules) and not (fault.finding.is_alarm and context.is_failing)
+
+
 def _has_come_back(old: Finding, new: Finding) -> bool:
-    """A fault that comes and goes is reopened, not announced each time."""
-    return (old.rule, old.cause, old.severity) == (new.rule, new.cause, new.severity)
+    """An alarm that comes and goes is reopened, not announced each time. Each note stands by itself."""
+    return new.is_alarm and (old.rule, old.cause, old.severity) == (new.rule, new.cause, new.severity)
 
 
 def _news(old: Finding | None, new: Finding) -> Finding | None:
-    if old is None or (old.is_active and not new.is_active):
+    if old is None or (old.is_active and not new.is_active and new.is_alarm):
         return new
     errors = (finding for finding in new.consequences[len(old.consequences) :] if finding.severity == "error")
     return next(errors, new if _gravity(new) > _gravity(old) else None)

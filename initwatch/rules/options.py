@@ -36,7 +36,11 @@ class Rules:
             if not callable(function):
                 raise TypeError(f"rules must be a Rules object or a list of functions, but holds {function!r}")
         self.limits = Thresholds(**thresholds)  # type: ignore[arg-type]
-        self.active = (*(rule for rule in RULES if rule.name not in off), *map(_as_rule, extra))
+        self._off, self._extra = off, extra
+
+    @property
+    def active(self) -> tuple[Rule, ...]:
+        return (*(rule for rule in RULES if rule.name not in self._off), *map(_as_rule, self._extra))
 
 
 RulesOption = Rules | Iterable[UserRule] | None

@@ -53,5 +53,7 @@ class Rule:
     """Its finding goes under an active alarm that leads to this outcome."""
     leads_to: tuple[Outcome, ...] = ("stall", "blow-up")
     """What its fault can account for."""
+    is_event: bool = False
+    """Each of its findings tells of something that is over, and so never clears."""
     remedy: Callable[[RuleContext], Remedy] | None = None
     """For a fault of the initialisation: what its advice, and `fix()`, should change."""

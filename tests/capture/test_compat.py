@@ -184,13 +184,6 @@ def test_inside_custom_function():
     assert seen == [False, False, False, True]
 
 
-def test_module_bookkeeping():
-    layer = nn.Identity()
-    handle = layer.register_forward_hook(print)
-    (name,) = [name for name, value in vars(layer).items() if isinstance(value, dict) and handle.id in value]
-    assert {name, "_parameters"} <= private.MODULE_BOOKKEEPING and "in_features" not in private.MODULE_BOOKKEEPING
-
-
 def test_is_collective(process_group):
     from torch.distributed._functional_collectives import all_reduce
 
@@ -208,31 +201,6 @@ def test_is_wrapper_subclass(process_group):
 def test_norms_are_taken_in_float32():
     tensors = [torch.tensor([3.0, 4.0]), torch.full((4,), 6e4, dtype=torch.float16)]
     assert [norm.item() for norm in private.norms(tensors)] == [5.0, 1.2e5]
-
-
-def test_after_backward_follows_the_gradients_and_other_callbacks():
-    order = []
-
-    def queue(weight):
-        private.after_backward(lambda: order.append(weight.grad.tolist()))
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: order.append("reduction"))
-
-    during_backward(queue)
-    assert order == ["reduction", [1, 1]]
-
-
-@pytest.mark.parametrize(
-    ("run", "trains"),
-    [
-        (lambda output, x, weight: output.backward(), True),
-        (lambda output, x, weight: output.backward(inputs=[weight]), True),
-        (lambda output, x, weight: torch.autograd.grad(output, weight), True),
-        (lambda output, x, weight: torch.autograd.grad(output, x), False),
-        (lambda output, x, weight: torch.autograd.grad(output, weight, create_graph=True), False),
-    ],
-)
-def test_backward_trains(run, trains):
-    assert during_backward(lambda weight: private.backward_trains(lambda: [weight]), run) is trains
 
 
 def test_running_backward_node():
@@ -274,32 +242,7 @@ def test_fused_step_overflowed(overflows):
     scaler.scale(weight.sum() * (1e38 if overflows else 1.0)).backward()
     scaler.step(optimizer)
     assert flags == [overflows]
-    assert private.fused_step_overflowed(optimizer) is None
-
-
-def test_remove_step_hooks_from_inside_one():
-    optimizer, calls = torch.optim.SGD([nn.Parameter(torch.ones(2))]), []
-
-    def ours(*_):
-        calls.append("ours")
-        private.remove_step_hooks(optimizer, handles)
-
-    handles = [optimizer.register_step_pre_hook(ours), optimizer.register_step_post_hook(ours)]
-    optimizer.register_step_pre_hook(lambda *_: calls.append("theirs"))
-    optimizer.step()
-    optimizer.step()
-    assert calls == ["ours", "theirs", "theirs"]
-
-
-def test_callers_and_is_running_see_the_scaler():
-    weight, scaler, seen = nn.Parameter(torch.ones(2)), torch.amp.GradScaler("cpu"), []
-    optimizer = torch.optim.SGD([weight])
-    step = torch.amp.GradScaler.step
-    optimizer.register_step_pre_hook(lambda *_: seen.append((scaler in private.callers(6), private.is_running(step))))
-    scaler.scale(weight.sum()).backward()
-    scaler.step(optimizer)
-    optimizer.step()
-    assert seen == [(True, True), (False, False)]
+    assert private.fused_step_overflowed(optimizer) is False
 
 
 def test_is_fully_sharded(process_group):
@@ -345,3 +288,64 @@ def test_send_to_launching_process():
     launcher = trainer.strategy.launcher
     assert "parcel" in launcher.get_extra_results(trainer).values()
     assert "self.get_extra_results(trainer)" in inspect.getsource(type(launcher))
+
+
+def test_run_backward_is_where_backward_and_grad_end(monkeypatch):
+    seen, x = [], torch.ones((), requires_grad=True)
+    monkeypatch.setattr(
+        torch.autograd, private.RUN_BACKWARD, lambda *args, **kwargs: seen.append((args, kwargs)) or (x,)
+    )
+    (2 * x).backward(retain_graph=True)
+    torch.autograd.grad(2 * x, x, create_graph=True)
+    assert [(args[2:4], len(args[4]), kwargs["accumulate_grad"]) for args, kwargs in seen] == [
+        ((True, False), 0, True),
+        ((True, True), 1, False),
+    ]
+
+
+def test_optimizer_steps_running():
+    counts, optimizer = [], torch.optim.SGD([nn.Parameter(torch.ones(()))], 0.1)
+    optimizer.step(lambda: counts.append(private.optimizer_steps_running()))
+    assert (counts, private.optimizer_steps_running(), private.has_step_hooks(optimizer)) == ([1], 0, True)
+
+
+def test_is_running():
+    assert private.is_running(test_is_running) and not private.is_running(distributed_ones)
+
+
+def test_copy_on_write_leaves_the_original():
+    original = torch.ones(4)
+    address = original.data_ptr()
+    assert private.copy_on_write(original).mul_(2).sum() == 8
+    assert (original.sum(), original.data_ptr()) == (4, address)
+
+
+def test_sequence_numbers():
+    expected = private.next_sequence_number()
+    assert private.sequence_number((torch.ones((), requires_grad=True) * 2).grad_fn) == expected
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it does not tell what is checkpointed")
+def test_saved_never_runs_a_checkpoint_again():
+    runs, x, targets = [], torch.ones(2, requires_grad=True), torch.zeros(2)
+
+    def loss(x):
+        runs.append(x)
+        return nn.functional.mse_loss(x, targets)
+
+    assert private.saved(loss(x).grad_fn, "target").equal(targets)
+    assert private.saved(checkpoint(loss, x, use_reentrant=False).grad_fn, "target") is None
+    assert len(runs) == 2
+
+
+def test_loss_scale_and_accumulation_hooks():
+    scaler, weight = torch.amp.GradScaler("cpu", 8.0), nn.Parameter(torch.ones(()))
+    scaler.scale(weight)
+    weight.register_post_accumulate_grad_hook(print)
+    assert private.loss_scale(scaler) == 8 and list(private.accumulation_hooks(weight).values()) == [print]
+
+
+def test_a_name_that_torch_has_dropped_raises_only_when_it_is_used():
+    missing = private._private("torch._C", "_no_such_name")
+    with pytest.raises(AttributeError, match=r"has no torch\._C\._no_such_name"):
+        missing()

@@ -114,9 +114,10 @@ def test_the_origin_of_a_nan_in_a_step_that_is_not_recorded(function, words):
 
 
 @pytest.mark.parametrize(
-    ("poisoned", "shown", "cause"), [("targets", True, "data"), ("targets", False, "unknown"), ("loss", True, "code")]
+    ("poisoned", "shown", "cause"),
+    [("targets", True, "data"), ("targets", False, "data"), ("loss", True, "code"), ("loss", False, "code")],
 )
-def test_targets_are_told_from_the_loss_only_where_the_batch_is_seen(poisoned, shown, cause):
+def test_targets_are_told_from_the_loss(poisoned, shown, cause):
     model = mlp(3)
     optimizer = sgd(model)
     with initwatch.watch(model, optimizer) as watcher:

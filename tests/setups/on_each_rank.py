@@ -277,7 +277,7 @@ def test_one_ranks_watcher_fails(wrap, failing):
 
     def break_the_watcher(step, data):
         if (step, RANK) == (2, failing):
-            run.watcher.engine = type("Broken", (), {"findings": []})()
+            run.watcher._engine.judge = None
         return data
 
     loop(wrap, spoil=break_the_watcher)(run)

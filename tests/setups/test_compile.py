@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import initwatch
-from initwatch.capture.loop.passes import Passes
+from initwatch.capture.replay.sandbox import Sandbox, Snapshot
 
 QUICK = {"backend": "aot_eager", "fullgraph": True}
 INDUCTOR = {"backend": "inductor", "fullgraph": True}
@@ -303,7 +303,7 @@ def test_a_replay_is_freed_without_the_garbage_collector():
     """It holds copies of the step's inputs."""
 
     def alive():
-        return sum(type(thing) is Passes for thing in gc.get_objects())
+        return sum(type(thing) in (Sandbox, Snapshot) for thing in gc.get_objects())
 
     torch.compiler.reset()
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 3))

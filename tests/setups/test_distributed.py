@@ -50,4 +50,4 @@ def test_ddp_spawn_hands_its_results_to_the_main_process(monkeypatch):
     trainer_for(run, {"fix": True}, strategy="ddp_spawn", devices=2).fit(run.model, loader())
     assert run.watcher.repair.before.findings[0].cause == "init"
     harness.assert_silent(run.watcher)
-    assert run.watcher.report().step == harness.logged(run.log_dir).steps[-1] == 2
+    assert run.watcher.report().step == harness.logged(run.log_dir).recorded_steps[-1] == 2

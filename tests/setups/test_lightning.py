@@ -32,7 +32,7 @@ PACKAGES = ["pytorch_lightning", "lightning.pytorch"]
 @pytest.mark.parametrize("package", PACKAGES)
 def test_either_package(package):
     run = assert_works(partial(fit, package=package), module_class(package))
-    assert logged(run.log_dir).steps == [0, 1, 2, 4]
+    assert logged(run.log_dir).recorded_steps == [0, 1, 2, 4]
 
 
 @pytest.mark.parametrize("package", PACKAGES)
@@ -68,7 +68,7 @@ def test_accumulation_shares_the_loggers_step_axis():
     train = partial(fit, callback_options={"every": 1}, accumulate_grad_batches=2, log_every_n_steps=1)
     run = assert_works(train, Module, harness.accumulated_backward(2))
     events = EventAccumulator(run.log_dir).Reload()
-    assert [event.step for event in events.Scalars("loss")] == logged(run.log_dir).steps == [0, 1, 2, 3, 4]
+    assert [event.step for event in events.Scalars("loss")] == logged(run.log_dir).recorded_steps == [0, 1, 2, 3, 4]
     model = harness.restored(Module, run.states[0])
     losses = [harness.loss_of(model, part).item() for part in harness.split(harness.batch(0), 2)]
     assert run.record(0).loss == pytest.approx(sum(losses) / 2)
@@ -95,18 +95,18 @@ def test_float16_with_skipped_steps(fused):
         fit(run, plugins=[pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)])
 
     run = harness.assert_unchanged(train, WithAdam)
-    assert logged(run.log_dir).steps == [2, 4]
+    assert logged(run.log_dir).recorded_steps == [2, 4]
     for step in (2, 4):
         harness.assert_step_figures(run, step, WithAdam, harness.autocast_backward(torch.float16), 5e-3)
     loss = harness.loss_of(harness.restored(WithAdam, run.states[2]), harness.batch(2))
     assert run.record(2).loss == pytest.approx(loss.item(), rel=1e-2)
     faulty = Run(WithAdam, faulty=True)
     train(faulty)
-    assert_init_fault(faulty.watcher, step=logged(faulty.log_dir).steps[0])
+    assert_init_fault(faulty.watcher, step=logged(faulty.log_dir).recorded_steps[0])
 
 
 def test_manual_optimisation_with_two_optimizers():
-    assert logged(assert_works(fit, Manual).log_dir).steps == [0, 1, 2, 4]
+    assert logged(assert_works(fit, Manual).log_dir).recorded_steps == [0, 1, 2, 4]
 
 
 class Functional(pl.LightningModule):
@@ -187,7 +187,7 @@ def test_fix(build):
     fit(run, {"fix": True})
     assert run.watcher.repair.changed and run.watcher.repair.after.ok
     assert_silent(run.watcher)
-    assert logged(run.log_dir).steps == [0, 1, 2, 4]
+    assert logged(run.log_dir).recorded_steps == [0, 1, 2, 4]
 
 
 class Validates(Module):
@@ -224,7 +224,7 @@ def test_learning_rate_finder_is_not_watched(as_callback):
     faulty = Run(Tunable, faulty=True)
     train(faulty)
     assert_init_fault(faulty.watcher)
-    assert logged(run.log_dir).steps[0] == 0
+    assert logged(run.log_dir).recorded_steps[0] == 0
 
 
 def test_fast_dev_run_diagnoses_and_leaves_no_files(tmp_path):
@@ -239,7 +239,7 @@ def test_second_fit_of_one_trainer_continues():
     trainer = fit(run, {"every": 1})
     trainer.fit_loop.max_epochs = 2
     trainer.fit(run.model, loader())
-    assert logged(run.log_dir).steps == list(range(10))
+    assert logged(run.log_dir).recorded_steps == list(range(10))
     assert_init_fault(run.watcher)
     assert not run.watcher.report().ok
 
@@ -264,14 +264,14 @@ def resumed_fit(*, faulty, first_watched=True):
 
 def test_resume_continues_the_steps():
     run = resumed_fit(faulty=False)
-    assert logged(run.log_dir).steps == list(range(10))
+    assert logged(run.log_dir).recorded_steps == list(range(10))
     assert_silent(run.watcher)
 
 
 def test_resume_keeps_the_findings():
     run = resumed_fit(faulty=True)
     state = torch.load("last.ckpt", weights_only=True)["callbacks"]["InitWatchCallback"]
-    assert (state["version"], state["findings"][0]["rule"]) == (1, "vanishing")
+    assert (state["version"], state["findings"][0]["rule"]) == (2, "vanishing")
     assert_init_fault(run.watcher)
     assert not run.watcher.report().ok
 
@@ -290,7 +290,7 @@ def test_checkpoint_of_the_first_step_holds_its_finding():
 
 def test_state_from_a_newer_version_is_left_out(caplog):
     callback = InitWatchCallback()
-    callback.load_state_dict({"version": 2, "findings": "something new"})
+    callback.load_state_dict({"version": 3, "findings": "something new"})
     assert callback.findings == []
     assert "newer initwatch" in caplog.text
 

@@ -136,7 +136,7 @@ def test_gan(compiled):
                     optimizer.step()
 
     run = harness.assert_unchanged(train, build)
-    assert harness.logged(run.log_dir).steps == [0, 1, 2, 4]
+    assert harness.logged(run.log_dir).recorded_steps == [0, 1, 2, 4]
     own_norms = {}
 
     def both_turns(model):

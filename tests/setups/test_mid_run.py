@@ -146,7 +146,7 @@ def test_resumed_loop_continues_the_log():
                     plain_step(run.model, optimizer, data)
 
     run = harness.assert_unchanged(train)
-    assert harness.logged(run.log_dir).steps == [0, 1, 2, 3, 4]
+    assert harness.logged(run.log_dir).recorded_steps == [0, 1, 2, 3, 4]
     harness.assert_step_figures(run, 3)
 
 

@@ -64,16 +64,8 @@ def test_scaler_without_an_optimizer():
     harness.assert_unchanged(loop(shown=("scaler",), growth_interval=1))
 
 
-def test_with_neither_only_ratios_are_given():
-    told, untold = Run(harness.batchwise_net), Run(harness.batchwise_net)
-    loop()(told)
-    loop(shown=())(untold)
-    report = untold.watcher.report()
-    assert report.ok
-    assert ["pass scaler=" in note for note in report.notes] == [True]
-    for name, stats in told.watcher.report().layers.items():
-        assert (report.layers[name].grad_norm, report.layers[name].weight_grad_norm) == (None, None)
-        assert report.layers[name].grad_norm_ratio == pytest.approx(stats.grad_norm_ratio)
+def test_the_scale_is_known_with_neither_scaler_nor_optimizer():
+    assert_works(loop(shown=()), harness.batchwise_net, scaled_backward, TOLERANCE)
 
 
 class Switch(torch.nn.Module):

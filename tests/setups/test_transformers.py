@@ -102,7 +102,7 @@ def assert_dense_figures(run, step, build, tolerance=1e-3, autocast=False):
 def test_training(options, dropout):
     build = partial(bert, dropout)
     run = harness.assert_unchanged(partial(train, **options), build, Run)
-    assert logged(run.log_dir).steps == [0, 1, 2, 4]
+    assert logged(run.log_dir).recorded_steps == [0, 1, 2, 4]
     for step in harness.COMPARED_STEPS:
         assert_dense_figures(run, step, build, autocast="bf16" in options)
     faulty = Run(build, faulty=True)
@@ -139,7 +139,7 @@ def test_resume_continues_the_steps_and_is_never_repaired():
     run = Run(log_dir=first.log_dir)
     trainer_for(run, {"every": 1, "fix": True}).train(resume_from_checkpoint=True)
     assert run.watcher.repair is None
-    assert logged(run.log_dir).steps == [0, 1, 2, 3, 4]
+    assert logged(run.log_dir).recorded_steps == [0, 1, 2, 3, 4]
     assert_init_fault(run.watcher)
 
 

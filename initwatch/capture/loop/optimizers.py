@@ -1,7 +1,8 @@
-"""What the optimizers hold, and what their steps do to the weights."""
+"""The optimizers: which they are, what they hold, and whose turn it is."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from initwatch.capture.model.index import ModuleInfo
-from initwatch.capture.stats.layer_sums import LayerSums
-from initwatch.capture.stats.reducer import Number, StatReducer, read_sum
-from initwatch.capture.tensors import sample
+from initwatch.capture import compat
+from initwatch.capture.model.index import ModelIndex, ModuleInfo
 from initwatch.records import OptimizerFacts
-
-UPDATE_SAMPLE = 1 << 14
-"""A copy of every weight would raise peak memory, so a large one is sampled."""
 
 
 def as_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -36,7 +32,7 @@ def held(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
 
 
 def facts(optimizers: Sequence[Optimizer], infos: Iterable[ModuleInfo], reached: Container[int] = ()) -> OptimizerFacts:
-    """`reached` has the ids of tensors that a trial pass gave a gradient, which it has since taken back."""
+    """`reached` has the ids of tensors whose copies got a gradient in a replay."""
     infos = [info for info in infos if info.slots]
     holding = {id(parameter) for parameter in held(optimizers)}
     ours = {id(parameter) for info in infos for parameter in info.parameters()}
@@ -62,40 +58,44 @@ def _eps_underflows(group: Mapping[str, Any]) -> bool:
     return any(p.dtype is torch.float16 and p.requires_grad for p in group["params"])
 
 
-class Updates:
-    """Compares weights before and after an optimizer's step."""
+class OptimizerTurns:
+    """The optimizers of the model, and where a step ends when several take turns.
 
-    def __init__(self, reducer: StatReducer) -> None:
-        self._reducer = reducer
-        self._before: list[tuple[ModuleInfo, Tensor, Tensor]] = []
-        self._squares: dict[ModuleInfo, tuple[list[Number], list[Number]]] = {}
-        self._narrow: tuple[list[Number], list[Number]] = ([], [])
+    A step ends once each has stepped, or when one steps again while others idle. A new one that holds weights of the
+    model joins in, in place of those that held them before.
+    """
 
-    def before(self, optimizer: Optimizer, infos: Iterable[ModuleInfo]) -> None:
-        holding = set(map(id, held([optimizer])))
-        weights = ((info, w) for info in infos for w in info.weights() if id(w) in holding and w.grad is not None)
-        self._before = [
-            (info, weight, sample(weight, UPDATE_SAMPLE).clone()) for info, weight in weights if weight.numel()
-        ]
+    def __init__(self, given: Sequence[Optimizer], model_index: ModelIndex) -> None:
+        self.own = [optimizer for optimizer in given if compat.has_step_hooks(optimizer)]
+        self._awaited = set(self.own)
+        self._model_index = model_index
+        self._is_own = weakref.WeakKeyDictionary(dict.fromkeys(self.own, True))
 
-    def after(self) -> None:
-        before, self._before = self._before, []
-        changes = [sample(weight, UPDATE_SAMPLE) - old for _, weight, old in before]
-        squares = self._reducer.squares_of_each([old for _, _, old in before] + changes)
-        for index, ((info, weight, _), change) in enumerate(zip(before, changes, strict=True)):
-            sizes, updates = self._squares.setdefault(info, ([], []))
-            sizes.append(squares[index])
-            updates.append(squares[len(before) + index])
-            if weight.element_size() < 4 and weight.grad is not None and not weight.grad.is_sparse:
-                asked = sample(weight.grad, UPDATE_SAMPLE) != 0
-                self._narrow[0].append(self._reducer.number((asked & (change == 0)).sum()))
-                self._narrow[1].append(self._reducer.number(asked.sum()))
+    def admit(self, optimizer: Optimizer) -> bool:
+        """Whether it is one of the model's."""
+        if optimizer not in self._is_own:
+            holding = set(map(id, held([optimizer])))
+            self._is_own[optimizer] = not holding.isdisjoint(map(id, self._model_index.model.parameters()))
+            if self._is_own[optimizer]:
+                self.own = [own for own in self.own if holding.isdisjoint(map(id, held([own])))]
+                self._awaited.intersection_update(self.own)
+        if self._is_own[optimizer] and optimizer not in self._awaited and optimizer not in self.own:
+            self.own.append(optimizer)
+        return self._is_own[optimizer]
 
-    def fill(self, layer_sums: Mapping[str, LayerSums]) -> None:
-        for info, (sizes, updates) in self._squares.items():
-            if (sums := layer_sums.get(info.name)) is not None:
-                sums.weight_squares, sums.update_squares = read_sum(sizes), read_sum(updates)
+    def is_last(self, optimizer: Optimizer, stepped: Sequence[Optimizer]) -> bool:
+        return optimizer in stepped or self._awaited <= {*stepped, optimizer}
 
-    def rounded_away(self) -> float | None:
-        unchanged, asked = map(read_sum, self._narrow)
-        return unchanged / asked if asked and unchanged is not None else None
+    def take(self, optimizer: Optimizer, stepped: list[Optimizer]) -> bool:
+        """Says whether the step is over. Those that idled are not waited for until they step again."""
+        is_last = self.is_last(optimizer, stepped)
+        if optimizer in stepped:
+            self._awaited.intersection_update(stepped)
+        self._awaited.add(optimizer)
+        stepped.append(optimizer)
+        return is_last
+
+    def learning_rates(self) -> tuple[float, ...]:
+        """A rate that is kept on an accelerator is left out, as reading it would make the step wait."""
+        rates = (group.get("lr") for optimizer in self.own for group in optimizer.param_groups)
+        return tuple([float(r) for r in rates if r is not None and (not isinstance(r, Tensor) or r.is_cpu)])

@@ -1,337 +1,357 @@
-"""Cuts a training run into steps, and makes a record of those that are due or that went non-finite."""
+"""The step machine: cuts a training run into steps, and makes records of those that are due or that go wrong."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, Protocol
+from dataclasses import replace
+from enum import Enum
+from functools import partial, wraps
+from typing import Any
 
-import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from initwatch.capture import compat, distributed
-from initwatch.capture.loop.coast import Coast
-from initwatch.capture.loop.passes import BackwardPass, Passes
-from initwatch.capture.loop.scaling import Scaling
-from initwatch.capture.loop.schedule import Schedule
-from initwatch.capture.loop.sentinels import Sentinels
-from initwatch.capture.loop.step import Step, release
-from initwatch.capture.loop.step_hooks import StepHooks
-from initwatch.capture.loop.turns import Turns
-from initwatch.capture.model.index import ModelIndex, ModuleInfo
+from initwatch.capture import compat, process_hooks
+from initwatch.capture.guard import Guard
+from initwatch.capture.loop.backward_pass import BackwardPass
+from initwatch.capture.loop.call_tracker import CallTracker
+from initwatch.capture.loop.loss import Loss
+from initwatch.capture.loop.non_finite_watch import NonFiniteWatch
+from initwatch.capture.loop.optimizers import OptimizerTurns
+from initwatch.capture.loop.planner import StepPlanner
+from initwatch.capture.loop.publisher import Client, Publisher
+from initwatch.capture.loop.schedule import UNRECORDED
+from initwatch.capture.loop.sentinels import Sentinels, are_finite
+from initwatch.capture.loop.step import Step
+from initwatch.capture.loop.step_measurement import StepMeasurement
+from initwatch.capture.loop.stoppage import SKIPS_REPORTED_AT, StoppageWatch
+from initwatch.capture.model.index import ModelIndex, ModuleInfo, unwrap
 from initwatch.capture.model.placement import Placement
-from initwatch.capture.replay import origin
-from initwatch.capture.stats.readings import weight_gradients
+from initwatch.capture.model.taps import call_between
+from initwatch.capture.process_hooks import Backward
+from initwatch.capture.replay.calls import Call, differentiable
 from initwatch.capture.stats.reducer import StatReducer
 from initwatch.capture.stats.summary import Summary
-from initwatch.records import Origin, StepRecord
+from initwatch.records import StepRecord, Stoppage
 
-SKIPS_REPORTED_AT = 30
-"""A scaler starts at 2**16 and halves at each skip, so by now no scale can be to blame."""
 EMPTY_STEPS_REPORTED_AT = 3
+NO_CALL_SEEN = (
+    "The optimizer steps, but no call of the model is seen. If it is called inside a compiled function, wrap that with "
+    "watcher.track(function)."
+)
 
 
-class Client(Protocol):
-    def on_record(self, record: StepRecord) -> None: ...
-    def on_samples(self, step: int, samples: dict[str, Any]) -> None: ...
-    def wants_dataflow(self) -> bool: ...
-    def note(self, text: str) -> None: ...
-    def fail(self, error: Exception) -> None: ...
-    def after_step(self) -> None: ...
+class Ending(Enum):
+    """What ends a step."""
+
+    BACKWARD = "each backward pass"
+    OPTIMIZERS = "the last optimizer's update"
+    TRAINER = "a trainer's word, once an optimizer has stepped"
 
 
-def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A fault of ours detaches the watcher. It never reaches the training loop."""
+class Phase(Enum):
+    """How far the step has come."""
 
-    @wraps(method)
-    def run(self: Recorder, *args: Any) -> Any:
-        try:
-            return method(self, *args) if self._attached else None
-        except Exception as error:
-            self.fail(error)
-
-    return run
+    PLANNED = "nothing has happened in it, so its plan and its number can still change"
+    FORWARD = "the model has been called"
+    BACKWARD = "it has backward passes that no optimizer has used"
+    UPDATED = "an optimizer has had its turn"
 
 
-class Recorder:
+class Recorder(process_hooks.Subscriber):
+    """Hears of calls, backward passes and optimizer steps. Only the taps on the model keep it alive."""
+
     def __init__(
         self,
         model_index: ModelIndex,
-        all_optimizers: Sequence[Optimizer],
-        scaler: torch.amp.GradScaler | None,
-        schedule: Schedule,
-        start_step: int,
+        optimizers: Sequence[Optimizer],
+        planner: StepPlanner,
+        ending: Ending,
         client: Client,
-        *,
-        histograms: bool,
+        guard: Guard,
     ) -> None:
-        self.ends_own_steps = True
-        """False when a trainer says where steps end, through `end_if_stepped`."""
+        self.guard, self.planner = guard, planner
         self.skipped = 0
-        self.fail = client.fail
-        self._model_index, self._optimizers = model_index, all_optimizers
-        self._schedule, self._client, self._histograms = schedule, client, histograms
-        self._reducer = StatReducer()
-        self._scaling = Scaling(scaler, model_index, self._reducer, client.note)
-        self.passes = Passes(model_index, self._reducer, self)
-        self._sentinels = Sentinels(all_optimizers, list(model_index.modules.values()))
-        self._turns = Turns(all_optimizers)
-        self._last_detailed: int | None = None
-        self._empty_steps = self._next_recorded = 0
-        self._coast: Coast | None = None
-        self._non_finite = self._overflowed = False
-        self._attached = True
-        self.ranks = distributed.Ranks(list(model_index.modules), client.note) if distributed.is_distributed() else None
-        self.placement = Placement(model_index, self.passes, self._rearm)
-        self._hooks = StepHooks(all_optimizers, self._gradients_ready, self._stop_listening, self._after_optimizer)
-        self.step = Step(start_step, model_index, self._reducer, client.note)
+        """Steps in a row that a gradient scaler has thrown away."""
+        self.step, self.phase = Step(0, UNRECORDED), Phase.PLANNED
+        self._model_index, self._ending, self._client = model_index, ending, client
+        self._reducer, self._sentinels, self._stoppage = StatReducer(), Sentinels(model_index), StoppageWatch()
+        self._turns = OptimizerTurns(optimizers, model_index)
+        self._non_finite = NonFiniteWatch(model_index, self._sentinels, client.note)
+        self._tracker = CallTracker(model_index, self._reducer, guard, self)
+        self._placement = Placement(model_index, guard, self._tracker.enter, self._plan)
+        self._measurement: StepMeasurement | None = None
+        self._last_step: Step | None = None
+        self._empty_steps = 0
+        self._expects_several_passes = False
+        self.publisher = Publisher(model_index, client)
+
+    # For the watcher and for trainers.
+
+    def attach(self, number: int) -> None:
+        self.step.number = number
+        process_hooks.subscribe(self)
+        self._begin(number)
 
     def detach(self) -> None:
-        self._coast = None
-        self._attached = self.passes.listening = self.passes.measuring = self.passes.tracing = False
-        self.passes.forget()
-        self.placement.remove()
-        self._begin(self.step.number)
-        if self.ranks is not None:
-            self.ranks.leave()
-        self._hooks.remove()
+        self._placement.remove()
+        process_hooks.unsubscribe(self)
+        self._tracker.forget()
+        if self.publisher.ranks is not None:
+            self.publisher.ranks.leave()
 
-    @guarded
+    def finish(self, alarms: Callable[[], int]) -> None:
+        """Judge the steps since the last record. If that raises an alarm, the last of them is measured in a replay."""
+        last, known = self._last_step, alarms()
+        if last is not None:
+            self._publish(last, None, is_last=True)
+            if alarms() > known and last.worst_calls and not last.plan.recorded:
+                measurement = StepMeasurement(last, self._model_index, self._reducer)
+                measurement.summarise_unrecorded(last.worst_calls)
+                self._publish(last, measurement, is_last=True)
+
     def seek(self, number: int) -> None:
-        """Number the coming step, unless it is already under way."""
-        if number != self.step.number and not self.step.segments:
+        """Number the coming step, unless it is under way."""
+        is_news = number != self.step.number or number == self.planner.final_step
+        if is_news and self.phase in (Phase.PLANNED, Phase.FORWARD):
             self.step.number = number
-            self._rearm()
+            self._plan()
 
     def end_if_stepped(self, number: int) -> None:
         """`number` can be ahead of ours, as trainers also count the steps that a scaler skipped."""
         if self.step.stepped:
             self.step.number = number
-            if self.passes.coast is None:
-                self.end_step()
-            else:
-                self._coast_on(self.passes.coast)
+            self._end_step()
 
-    @guarded
-    def end_step(self) -> None:
-        step = self.step
-        if step.segments:
-            # A scaler's skips and rival optimizers' passes can only be told by following each backward pass.
-            may_coast = len(self._optimizers) == 1 and not self._scaling.is_possible(step)
-            self._coast = step.coast(self.fail) if may_coast else None
-        if step.summary is None and step.recorded and step.segments:
-            step.summary = step.summarise()
-        if step.summary is not None or step.origin is not None:
-            self._emit(step.summary or Summary(StepRecord(step.number, detailed=False)))
-        release(step.segments)
-        self.passes.forget()
-        self._begin(step.number + 1)
+    def covers(self, module: nn.Module) -> bool:
+        return id(unwrap(module)) in self._model_index.by_module
 
-    @guarded
-    def call_starts(self, info: ModuleInfo | None) -> None:
+    def track(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Treat a compiled function that calls the model as the way into it."""
+        self._placement.assume_compiled()
+        guard, enter = self.guard, self._placement.enter_compiled
+
+        @wraps(function, updated=())
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            return call_between(guard, enter, (None, function), function, args, kwargs)
+
+        return tracked
+
+    # Events, in the order of a step.
+
+    def module_registered(self, parent: nn.Module, child: nn.Module) -> None:
+        self._placement.notice_wrapper(parent, child)
+
+    def call_starts(self, info: ModuleInfo | None, args: Any, kwargs: Any) -> None:
+        self._client.on_training_call(args, kwargs)
         if info is not None:
-            self.placement.entries.add(info)
+            self._placement.entries.add(info)
+        if self.phase is Phase.PLANNED and self.guard.is_open:
+            self.phase, step = Phase.FORWARD, self.step
+            if self._last_step is not None:
+                self._last_step.worst_calls = ()
+            if step.plan.recorded:
+                self._placement.notice_changes()
+            rewritten = partial(self.publisher.flight_recorder.rewritten, step.number)
+            if step.plan.detailed and self._client.wants_dataflow(step.number, rewritten):
+                self._plan(retrace=True)
+
+    def call_ends(self, call: Call, output: Any, *, in_training_mode: bool) -> None:
+        if call.tracer is not None and isinstance(call.function, nn.Module) and any(call.function.children()):
+            self._placement.notice_compiled_function(differentiable(output), {r.layer for r in call.readings})
+        if in_training_mode and (stoppage := self._stoppage.after_call(call, output)):
+            self._report_stoppage(stoppage, [call])
+
+    def backward_starts(self, backward: Backward) -> None:
+        made, plan = None, self.step.plan
+        if backward.trains:
+            self._review_gradients(backward)
+            scale, is_suspect = backward.scale(), plan.recorded or self._non_finite.origin is not None
+            loss = Loss.of(backward.roots, scale, detailed=plan.detailed, is_suspect=is_suspect)
+            made = BackwardPass(float(scale) if scale is not None and plan.recorded else 1.0)
+            made.loss, made.accumulates, made.is_scaled = loss, backward.accumulates, scale is not None
+        self._tracker.backward_starts(made)
+
+    def backward_ends(self, backward: Backward) -> None:
+        made, step = self._tracker.backward_ends(), self.step
+        if made is None:
+            return
+        self.phase = Phase.BACKWARD
+        if step.plan.recorded:
+            self._measuring().after_backward(made, keeps_graph=backward.keeps_graph)
+        is_finite = self._read_sentinels(made)
+        step.add(made, is_finite=is_finite)
+        if self._ending is Ending.BACKWARD or (step.updates_in_backward and self._ending is Ending.OPTIMIZERS):
+            if made.is_scaled and not (is_finite and step.gradients_are_finite()):
+                return self._skip()
+            self._before_update(None, is_last=True)
+            self._end_step()
+        elif not made.is_scaled:
+            is_finite = is_finite and step.loss_is_finite()
+            if stoppage := self._stoppage.after_backward(is_finite=is_finite, was_dropped=step.has_dropped):
+                self._report_stoppage(stoppage, step.worst_calls)
+
+    def optimizer_starts(self, optimizer: Optimizer) -> None:
+        if not self._turns.admit(optimizer):
+            self.step.has_strangers = True
+        elif compat.backward_id() != -1:
+            self.step.updates_in_backward = True
+            if self.step.plan.recorded:
+                self._measuring().before_update(optimizer)
+        elif self._ending is not Ending.BACKWARD:
+            self._before_update(optimizer, is_last=self._turns.is_last(optimizer, self.step.stepped))
+
+    def optimizer_ends(self, optimizer: Optimizer) -> None:
+        if self._turns.admit(optimizer):
+            if self._measurement is not None:
+                self._measurement.after_update()
+            if self._ending is not Ending.BACKWARD and compat.backward_id() == -1:
+                self.phase = Phase.UPDATED
+                if self._turns.take(optimizer, self.step.stepped) and self._ending is Ending.OPTIMIZERS:
+                    self._end_step()
+
+    def optimizer_skipped(self, optimizer: Optimizer) -> None:
         step = self.step
-        if step.segments:
-            self._drop_cleared_passes()
-        elif step.detailed and self.passes.latest is None:
-            self.placement.notice_compilation()
+        if self._ending is Ending.BACKWARD or not self._turns.admit(optimizer):
+            return
+        if not self._turns.take(optimizer, step.stepped):
+            step.set_pending_aside()
+        elif not step.used:
+            self._skip()
+        elif self._ending is Ending.OPTIMIZERS:
+            self._end_step()
 
-    @guarded
-    def backward_starts(self) -> None:
+    # What the events lead to.
+
+    def _review_gradients(self, backward: Backward) -> None:
+        """Before a pass adds to them: whether the loop has cleared what earlier passes left."""
+        step, owners = self.step, self._turns.own
+        if step.pending:
+            last = step.pending[-1]
+            is_cleared = last.left_gradients and self._sentinels.are_clear(self._owners(), may_wait=step.plan.recorded)
+            if is_cleared or (backward.accumulates and not last.accumulates):
+                step.drop_pending()
+        if step.plan.detailed and self._ending is not Ending.BACKWARD:
+            self._measuring().found_clear.update(o for o in owners if self._sentinels.are_clear([o], may_wait=True))
+
+    def _owners(self) -> Sequence[Optimizer | None]:
+        return self._turns.own if self._turns.own and self._ending is not Ending.BACKWARD else [None]
+
+    def _read_sentinels(self, made: BackwardPass) -> bool:
+        """Whether the gradients are finite so far. A step of one pass is tested before its update, and not here."""
         step = self.step
-        if step.segments:
-            self._drop_cleared_passes()
-        if step.detailed:
-            step.found_clear.update(optimizer for optimizer, s in self._sentinels.of.items() if s.is_clear())
+        must_wait = step.plan.recorded or (made.is_scaled and self._ending is Ending.BACKWARD)
+        if step.updates_in_backward or not (must_wait or step.pending or self._expects_several_passes):
+            return True
+        readings = [sizes for owner in self._owners() if (sizes := self._sentinels.sizes(owner, may_choose=must_wait))]
+        made.left_gradients = bool(readings)
+        return all(are_finite(sizes) for sizes in readings if must_wait or not sizes.is_deferred)
 
-    def backward_ends(self, segment: BackwardPass) -> None:
-        self._take_segment(segment)
-        if not self._optimizers:
-            self._gradients_ready(None)
-            self._finish_optimizer(None)
-
-    @guarded
-    def _take_segment(self, segment: BackwardPass) -> None:
-        step = self.step
-        step.add(segment)
-        self._sentinels.note_backward_end(is_recorded=step.recorded)
-        if step.recorded:
-            with compat.unobserved():
-                step.latest_squares = weight_gradients(self._reducer, self._model_index.selected)
-        if self.passes.tracing:
-            step.tracer, self.passes.tracer = self.passes.tracer or step.tracer, None
-        if step.traced and not step.replayed:
-            # A scaler will throw this pass away, and the next may start before anything shows us that it has.
-            self.passes.tracing = self._scaling.is_possible(step) and not self._non_finite and self._has_overflowed()
-
-    def _has_overflowed(self) -> bool:
-        return not self._sentinels.were_finite() or not self.step.gradients_are_finite()
-
-    def _drop_cleared_passes(self) -> None:
-        if len(self.step.segments) > self.step.claimed and self._sentinels.were_cleared():
-            self._skip(overflowed=self._has_overflowed())
-
-    def _skip(self, *, overflowed: bool) -> None:
-        """Forget passes that no optimizer used. After an overflow that is a gradient scaler at work."""
-        step = self.step
-        if overflowed:
-            self.skipped += 1
-            if not self._non_finite:
-                self._report_hopeless_skip()
-        step.discard_unclaimed()
-        if step.traced and not step.claimed and overflowed:
-            self.passes.tracing = not step.replayed and not self._non_finite
-
-    def _report_hopeless_skip(self) -> None:
-        """A smaller scale cures an overflow in the backward pass, but nothing else."""
-        step, hopeless = self.step, self.skipped == SKIPS_REPORTED_AT
-        if hopeless or (self._last_detailed is None and self.skipped == 1):
-            found = step.investigate(backward=hopeless)
-        else:
-            found = origin.origin_without_replay(step.calls())
-        must_tell = found is not None
-        if self.ranks is not None:  # the cause may lie on one rank, and a record is made by all
-            must_tell = self.ranks.any(f"skip/{step.number}/{self.skipped}", must_tell)
-        if must_tell:
-            step.origin, step.scale_known = found, False
-            self._emit(step.summarise() if step.recorded else Summary(StepRecord(step.number, detailed=False)))
-            step.origin, step.scale_known = None, True
-
-    def _stop_listening(self) -> None:
-        self.passes.listening = False
-
-    def _after_optimizer(self, optimizer: Optimizer) -> None:
-        self.passes.listening = self._attached
-        if self.passes.coast is None:
-            self._finish_optimizer(optimizer)
-        elif self.ends_own_steps:
-            self._coast_on(self.passes.coast)
-        else:
-            self.step.stepped.append(optimizer)
-
-    def _coast_on(self, coast: Coast) -> None:
-        coast.clear()
-        step = self.step
-        if step.number + 1 < self._next_recorded:
-            step.number += 1
-            step.stepped, step.losses, step.batches = [], [], []
-        else:
-            self.end_step()
-
-    def _stop_coasting(self, coast: Coast) -> None:
-        """Take the kept calls for the step's one pass."""
-        self.passes.coast = None
-        if calls := coast.calls(self._sentinels.last_layer_total()):
-            self._take_segment(BackwardPass(calls))
-        coast.clear()
-
-    @guarded
-    def _gradients_ready(self, optimizer: Optimizer | None) -> None:
-        step, coast = self.step, self.passes.coast
-        if coast is not None:
-            if self._non_finite or self._sentinels.of[optimizer].is_finite():
-                return
-            self._stop_coasting(coast)
-        flag = optimizer and compat.fused_step_overflowed(optimizer)
-        if optimizer is None and self._scaling.is_possible(step):
-            self._overflowed = self._has_overflowed()
-        else:
-            self._overflowed = flag is not None and bool(flag)
-        if self._overflowed:
-            self._skip(overflowed=True)
-        elif step.segments:
-            self.skipped = self._empty_steps = 0
-            self._examine(optimizer)
-        elif step.recorded and self._last_detailed is None:
-            self._report_empty_step()
-
-    def _examine(self, optimizer: Optimizer | None) -> None:
+    def _before_update(self, optimizer: Optimizer | None, *, is_last: bool) -> None:
         """The last look at the step before its weights change."""
-        step = self.step
-        step.claimed = len(step.segments)
-        if step.recorded:
-            self._scaling.read_into(step, optimizer)
-            step.take_gradients(optimizer)
-            step.piled |= step.detailed and optimizer is not None and optimizer not in step.found_clear
-            if self._turns.is_last(optimizer, step.stepped) or step.replayed:
-                step.summary = step.summarise()
-            finite = step.summary.is_finite() if step.summary else step.gradients_are_finite()
-            if step.detailed and optimizer is not None:
-                with compat.unobserved():
-                    step.updates.before(optimizer, self._model_index.selected)
-        else:
-            finite = self._non_finite or self._sentinels.were_finite(optimizer)
-        if not finite and step.origin is None:
-            step.origin = Origin("unknown") if self._non_finite else step.investigate()
+        step, is_first = self.step, not self.step.used
+        if not step.use_pending():
+            return self._note_empty_step()
+        self.skipped = self._empty_steps = 0
+        step.learning_rates = self._turns.learning_rates()
+        if step.plan.recorded:
+            self._measuring().before_update(optimizer)
+            if is_last and (dataflow := self._measuring().summarise(step.used).record.dataflow):
+                self._sentinels.learn(dataflow)
+            if step.plan.detailed:
+                self._sentinels.choose_again()
+        self._non_finite.examine(step, optimizer)
+        if self._non_finite.must_record and self._measurement is None:
+            self._measuring().read_gradients()
+            self._measuring().summarise_unrecorded(step.worst_calls)
+        if is_first:
+            self.publisher.see(step)
 
-    def _finish_optimizer(self, optimizer: Optimizer | None) -> None:
-        if not self._overflowed:
-            self._count(optimizer)
+    def _note_empty_step(self) -> None:
+        """The optimizer steps, though no gradient has reached the model."""
+        self._empty_steps += 1
+        is_start = self.planner.last_detailed is None
+        if self._empty_steps != (EMPTY_STEPS_REPORTED_AT if is_start else SKIPS_REPORTED_AT):
+            return
+        if self.phase is Phase.PLANNED:
+            self._client.note(NO_CALL_SEEN, is_blind=True)
+        elif is_start:
+            self._tracker.backward_starts(BackwardPass())
+            if made := self._tracker.backward_ends(insist=True):
+                self._measuring().after_backward(made, keeps_graph=False)
+                self._measuring().summarise([made])
+
+    def _skip(self) -> None:
+        """A gradient scaler has thrown the step away. A smaller scale cures an overflow of gradients, nothing else."""
+        step, self.skipped = self.step, self.skipped + 1
+        if not self._non_finite.is_told:
+            is_start = self.skipped == 1 and self.planner.last_detailed is None
+            must_tell = self._non_finite.examine_skip(
+                step, hopeless=self.skipped == SKIPS_REPORTED_AT, is_start=is_start
+            )
+            if (ranks := self.publisher.ranks) is not None:  # the cause may lie on one rank, and all make a record
+                must_tell = ranks.any(f"skip/{step.number}/{self.skipped}", must_tell)
+            if must_tell and step.plan.recorded:
+                self._measuring().summarise(list(step.pending))
+            if must_tell:
+                self._publish(step, self._measurement)
+        self._stoppage.step_ends()
+        self._begin(step.number)
         self._client.after_step()
 
-    @guarded
-    def _count(self, optimizer: Optimizer | None) -> None:
-        step, is_last = self.step, self._turns.is_last(optimizer, self.step.stepped)
-        if step.detailed:
-            with compat.unobserved():
-                step.updates.after()
-        if optimizer is not None:
-            self._turns.take(optimizer, step.stepped)
-        if is_last and self.ends_own_steps:
-            self.end_step()
-
-    def _report_empty_step(self) -> None:
-        self._empty_steps += 1
-        if self._empty_steps != EMPTY_STEPS_REPORTED_AT:
-            return
-        step, call = self.step, self.passes.latest
-        if call is None:
-            self._client.note(
-                "The optimizer steps, but no call of the model is seen. If it is called inside a compiled function, "
-                "wrap that with watcher.track(function)."
+    def _report_stoppage(self, stoppage: Stoppage, calls: Sequence[Call]) -> None:
+        if self._stoppage.is_non_finite:
+            is_finite = bool(self.step.pending) and self.step.loss_is_finite()
+            self._non_finite.strike(
+                self._non_finite.trace(self.step, backward=is_finite, is_from_loss=True, calls=calls)
             )
-        else:
-            step.segments, step.tracer = [BackwardPass([call])], self.passes.tracer
-            step.take_gradients(None)
-            step.summary = step.summarise()
+        self._publish(self.step, None, stoppage=stoppage)
+        self._client.after_step()
 
-    def _emit(self, summary: Summary) -> None:
-        step = self.step
-        step.complete(summary, self.skipped, self._optimizers)
-        samples, summary.samples = summary.samples, {}
-        if samples:
-            self._client.on_samples(step.number, samples)
-        record = summary.finish() if self.ranks is None else self.ranks.merge(summary)
-        self._non_finite = record.origin is not None
-        if record.detailed:
-            if self._last_detailed is None and record.layers:
-                self._sentinels.learn_order([self._model_index.modules[name] for name in record.layers])
-            self._last_detailed = step.number
-        self._client.on_record(record)
+    def _end_step(self) -> None:
+        step, measurement = self.step, self._measurement
+        is_due = bool(step.used) and self.publisher.add(step, has_predicted=self._tracker.has_predicted)
+        if step.used:
+            self._stoppage.step_ends(step.worst_calls[-1] if step.plan.detailed and step.worst_calls else None)
+            self._expects_several_passes, self._last_step = step.passes_made > 1, step
+            if measurement is not None and measurement.summary is None:
+                measurement.summarise(step.used)
+        if is_due or (measurement is not None and measurement.summary is not None):
+            self._publish(step, measurement)
+        self._begin(step.number + 1)
+        self._client.after_step()
+
+    def _publish(self, step: Step, measurement: StepMeasurement | None, **local: Any) -> None:
+        """`local` are fields of a record that this rank makes by itself."""
+        summary = (measurement and measurement.summary) or Summary(StepRecord(step.number, detailed=False))
+        jumps, optimizers = self.publisher.flight_recorder.take_jumps(), [o for o in self._owners() if o is not None]
+        origin = self._non_finite.for_record(summary.record.detailed, optimizers, self._reducer, has_jumped=bool(jumps))
+        record = replace(summary.record, step=step.number, loss=step.loss, skipped_steps=self.skipped, **local)
+        summary.record = replace(record, origin=origin, jumps=jumps, stoppage=self._stoppage.current)
+        if measurement is not None:
+            measurement.complete(summary, optimizers)
+        record = self.publisher.publish(summary, step, is_shared=not local)
+        self._non_finite.told(record, is_shared=not local or self.publisher.ranks is None)
+        if step.plan.recorded and measurement is not None and not local:
+            self.planner.recorded(record, step.plan)
+
+    def _measuring(self) -> StepMeasurement:
+        self._measurement = self._measurement or StepMeasurement(self.step, self._model_index, self._reducer)
+        return self._measurement
 
     def _begin(self, number: int) -> None:
-        if self.step.recorded:
+        if self._measurement is not None:
             self._reducer.next_step()
-        self.step = Step(number, self._model_index, self._reducer, self._client.note)
-        self._rearm()
+        self.step.release()
+        self._tracker.forget()
+        self.step, self.phase, self._measurement = Step(number, UNRECORDED), Phase.PLANNED, None
+        if self.guard.is_open:
+            self._plan()
 
-    @guarded
-    def _rearm(self) -> None:
-        step, passes, last = self.step, self.passes, self._last_detailed
-        step.recorded = last is None or self._schedule.records(step.number)
-        step.detailed = last is None or (step.recorded and self._schedule.is_detailed(step.number, last))
-        step.traced = last is None or (step.detailed and self._client.wants_dataflow())
-        self.placement.place(layers=step.recorded, everything=step.traced)
-        step.replayed = self.placement.compiled
-        passes.measuring = step.recorded and not step.replayed
-        passes.tracing = step.traced and not step.replayed
-        passes.detailed, passes.keeps_gradients = step.detailed, step.recorded and step.replayed
-        passes.sampled = step.sampled = step.recorded and self._histograms
-        passes.coast = None if step.recorded else self._coast
-        if passes.coast is not None:
-            self._next_recorded = self._schedule.next_recorded(step.number)
-            step.batches_kept = passes.coast.kept.maxlen or 1
-        self._reducer.use_float64 |= step.traced
-
-    start = _rearm
+    def _plan(self, retrace: bool = False) -> None:
+        step, placement = self.step, self._placement
+        plan = self.planner.plan(step.number, self.publisher.flight_recorder.follow_ups, retrace or step.plan.traced)
+        placement.place(layers=plan.recorded, everything=plan.follows_operations)
+        step.plan = replace(plan, replayed=True) if plan.recorded and placement.is_compiled else plan
+        self._tracker.follow(step.plan)
+        self._reducer.rescales |= plan.traced

@@ -1,10 +1,37 @@
-"""Which steps are recorded, and which of those in detail."""
+"""Which steps are recorded, and what is measured in them."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 DETAIL_GAP = 50
-"""Secondary figures cost more than the others together, and change slowly."""
+"""Secondary statistics cost more than the others together, and change slowly."""
 OPENING_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to measure in one step, beyond its loss, its learning rates and whether it is finite."""
+
+    recorded: bool = False
+    """Each layer's output and gradients."""
+    detailed: bool = False
+    """The secondary statistics too."""
+    traced: bool = False
+    """The dataflow."""
+    probed: bool = False
+    """The attention scores."""
+    sampled: bool = False
+    """Values for histograms."""
+    replayed: bool = False
+    """The model is compiled, so all of the above is measured in an eager replay."""
+
+    @property
+    def follows_operations(self) -> bool:
+        return self.traced or self.probed
+
+
+UNRECORDED = Plan()
 
 
 def is_default_step(step: int) -> bool:
@@ -19,15 +46,14 @@ def _gap(step: int) -> int:
 
 
 class Schedule:
+    """The steps that are recorded whatever happens."""
+
     def __init__(self, every: int | None) -> None:
         if every is not None and (isinstance(every, bool) or not isinstance(every, int)):
             raise TypeError(f"every must be a whole number of steps or None, not {every!r}")
         if every is not None and every < 1:
             raise ValueError(f"every must be at least 1, not {every}; None records on the default schedule")
         self._every = every
-
-    def records(self, step: int) -> bool:
-        return is_default_step(step) if self._every is None else step % self._every == 0
 
     def next_recorded(self, step: int) -> int:
         """The first after `step`."""
@@ -38,4 +64,5 @@ class Schedule:
 
     def is_detailed(self, step: int, last_detailed: int) -> bool:
         """For a step that is recorded."""
-        return step <= OPENING_STEPS or is_default_step(step) or step - last_detailed >= min(DETAIL_GAP, last_detailed)
+        is_due = step - last_detailed >= min(DETAIL_GAP, last_detailed)
+        return self._every is None or step <= OPENING_STEPS or is_default_step(step) or is_due

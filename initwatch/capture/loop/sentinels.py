@@ -1,111 +1,86 @@
-"""One small gradient for each optimizer, which stands for all the others between recorded steps."""
+"""A few small gradients that stand for all the others, so that every step can be tested for NaN."""
 
 from __future__ import annotations
 
 import math
-import weakref
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from initwatch.capture import compat, tensors
 from initwatch.capture.loop.optimizers import held
-from initwatch.capture.model.index import ModuleInfo
+from initwatch.capture.model.index import ModelIndex
+from initwatch.capture.stats.readback import Readback
 from initwatch.capture.tensors import local_values
+from initwatch.dataflow import Dataflow
 
-SMALL = 1 << 16
-"""Summing this many values takes a few microseconds."""
-
-
-class Sentinel:
-    """A NaN made anywhere in a pass flows back to the first layers, so one of their gradients shows it."""
-
-    def __init__(self, optimizer: Optimizer | None) -> None:
-        self._optimizer = optimizer
-        self._parameter: Tensor | None = None
-        self._left: tuple[weakref.ref[Tensor], int] | None = None
-
-    @property
-    def gradient(self) -> Tensor | None:
-        return None if self._parameter is None else self._parameter.grad
-
-    def choose(self, infos: Iterable[ModuleInfo]) -> None:
-        """`infos` come in execution order where that is known."""
-        holding = None if self._optimizer is None else set(map(id, held([self._optimizer])))
-        parameters = (p for info in infos for p in sorted(info.parameters(), key=Tensor.numel))
-        usable = (p for p in parameters if p.grad is not None and (holding is None or id(p) in holding))
-        first = list(islice((p for p in usable if local_values(p).numel()), 4))  # a rank's shard can be empty
-        self._parameter = next((p for p in first if p.numel() <= SMALL), next(iter(first), self._parameter))
-
-    def total(self) -> Tensor | None:
-        gradient = self.gradient
-        return None if gradient is None else tensors.total(local_values(gradient))
-
-    def is_finite(self) -> bool:
-        """False too when it has no gradient, and so cannot tell."""
-        gradient = None if self._parameter is None else self._parameter.grad
-        if gradient is None:
-            return False
-        is_plain = type(gradient) is Tensor and gradient.dtype is torch.float32
-        return math.isfinite(gradient.sum().item()) if is_plain else all_finite([self.total()])
-
-    def note_backward_end(self) -> None:
-        gradient = self.gradient
-        self._left = None if gradient is None else (weakref.ref(gradient), compat.version(gradient))
-
-    def was_cleared(self) -> bool | None:
-        """Since the last backward pass ended; None if that gave it no gradient."""
-        if self._left is None:
-            return None
-        gradient = self.gradient
-        untouched = gradient is not None and self._left[0]() is gradient
-        if untouched and gradient is not None and self._left[1] == compat.version(gradient):
-            return False
-        return self.is_clear()
-
-    def is_clear(self) -> bool:
-        return self.gradient is None or not bool(local_values(self.gradient).any())
+SMALL = 1 << 12
+"""Values. Of a larger gradient one column is read, which a NaN in any unit crosses."""
 
 
 class Sentinels:
-    """One for each optimizer, or a single one, under the key None, where there is no optimizer."""
+    """A NaN made anywhere flows back to the first layers, so each independent branch's first one is watched.
 
-    def __init__(self, optimizers: Sequence[Optimizer], infos: Sequence[ModuleInfo]) -> None:
-        owners: Sequence[Optimizer | None] = optimizers or (None,)
-        self.of = {owner: Sentinel(owner) for owner in owners}
-        self._parts = infos
-        self._executed: Sequence[ModuleInfo] = ()
-        self._totals: dict[Optimizer | None, Tensor | None] = {}
+    So is the last layer, which has a gradient even where a gate that starts at zero shuts off the others.
+    """
 
-    def learn_order(self, executed: Sequence[ModuleInfo]) -> None:
-        self._executed, self._parts = executed, [*executed, *self._parts]
-        for sentinel in self.of.values():
-            sentinel.choose(self._parts)
+    def __init__(self, model_index: ModelIndex) -> None:
+        self._model_index = model_index
+        self._flow: list[tuple[tuple[int, ...], str | None]] = []
+        """Each operation's inputs, and its layer if it uses weights."""
+        self._chosen: dict[int, list[Tensor]] = {}
 
-    def note_backward_end(self, *, is_recorded: bool) -> None:
-        for owner, sentinel in self.of.items():
-            # Among rival optimizers it is usual for a pass to miss one, so a new choice waits for a recorded step.
-            if sentinel.gradient is None and (is_recorded or len(self.of) == 1):
-                sentinel.choose(self._parts)
-            sentinel.note_backward_end()
-            self._totals[owner] = sentinel.total()
+    def learn(self, dataflow: Dataflow) -> None:
+        layers = ([dataflow.weights[name].layer for name in node.weights] for node in dataflow.nodes)
+        self._flow = [(node.inputs, own[0] if own else None) for node, own in zip(dataflow.nodes, layers, strict=True)]
+        self.choose_again()
 
-    def were_finite(self, optimizer: Optimizer | None = None) -> bool:
-        """When the last backward pass ended: all of them, or the one of `optimizer`."""
-        return all_finite(self._totals.values() if optimizer is None else [self._totals.get(optimizer)])
+    def choose_again(self) -> None:
+        """Layers may have been frozen, thawed or added."""
+        self._chosen.clear()
 
-    def were_cleared(self) -> bool:
-        states = [state for sentinel in self.of.values() if (state := sentinel.was_cleared()) is not None]
-        return bool(states) and all(states)
+    def sizes(self, optimizer: Optimizer | None, *, may_choose: bool = True) -> Readback | None:
+        """The largest magnitude in each gradient, the last layer's last; None if there is no gradient."""
+        chosen = self._chosen.get(id(optimizer), ())
+        gradients = [gradient for parameter in chosen if (gradient := parameter.grad) is not None]
+        if may_choose and len(gradients) < max(len(chosen), 1):
+            chosen = self._chosen[id(optimizer)] = self._choose(optimizer) or list(chosen)
+            gradients = [gradient for parameter in chosen if (gradient := parameter.grad) is not None]
+        return Readback([_peak(gradient) for gradient in gradients]) if gradients else None
 
-    def last_layer_total(self) -> Tensor | None:
-        last = Sentinel(None)
-        last.choose(reversed(self._executed))
-        return last.total()
+    def are_clear(self, optimizers: Sequence[Optimizer | None], *, may_wait: bool) -> bool:
+        """Without `may_wait`, gradients on an accelerator count as clear only if they are None."""
+        readings = filter(None, (self.sizes(optimizer, may_choose=False) for optimizer in optimizers))
+        return all((may_wait or not sizes.is_deferred) and not any(sizes.values()) for sizes in readings)
+
+    def _choose(self, optimizer: Optimizer | None) -> list[Tensor]:
+        holding = None if optimizer is None else set(map(id, held([optimizer])))
+        smallest: dict[str | None, Tensor] = {}
+        for name, info in self._model_index.modules.items():
+            own = (p for p in info.parameters() if p.grad is not None and (holding is None or id(p) in holding))
+            if usable := [p for p in own if local_values(p).numel()]:  # a rank's shard can be empty
+                smallest[name] = min(usable, key=Tensor.numel)
+        has_one_above: list[bool] = []
+        first, executed = [], []
+        for inputs, layer in self._flow:
+            is_covered = any(has_one_above[index] for index in inputs)
+            has_one_above.append(is_covered or layer in smallest)
+            first += [layer] * (layer in smallest and not is_covered)
+            executed += [layer] * (layer in smallest)
+        if not executed or len(set(executed)) < len(smallest):  # some have come since the trace, or were hidden in it
+            known = set(executed)
+            untraced = [name for name in smallest if name not in known]
+            first, executed = [*first, *untraced[:1], *untraced[-1:]], executed or untraced
+        return [smallest[name] for name in (*dict.fromkeys(n for n in first if [n] != executed[-1:]), *executed[-1:])]
 
 
-def all_finite(totals: Iterable[Tensor | None]) -> bool:
-    return all(total is None or math.isfinite(abs(total.item())) for total in totals)
+def are_finite(sizes: Readback | None) -> bool:
+    return sizes is None or math.isfinite(sum(sizes.values()))
+
+
+def _peak(gradient: Tensor) -> Tensor:
+    values = gradient if type(gradient) is Tensor and not gradient.is_sparse else local_values(gradient)
+    if values.numel() > SMALL and values.dim() > 1:
+        values = values.as_strided(values.shape[:1], values.stride()[:1])
+    return torch.linalg.vector_norm(values.detach(), math.inf) if values.numel() else values.new_zeros(())

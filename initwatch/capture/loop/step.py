@@ -1,186 +1,120 @@
-"""One step while it is under way: its passes, and the summary that is made of them."""
+"""One step while it is under way: its backward passes, its loss and its gradients."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from initwatch.capture import distributed
-from initwatch.capture.compat import unobserved
-from initwatch.capture.loop.coast import Coast
-from initwatch.capture.loop.optimizers import Updates, facts, held
-from initwatch.capture.loop.passes import BackwardPass
-from initwatch.capture.model.index import ModelIndex
-from initwatch.capture.replay import origin
+from initwatch.capture.loop.backward_pass import BackwardPass
+from initwatch.capture.loop.loss import Loss, combined
+from initwatch.capture.loop.schedule import Plan
 from initwatch.capture.replay.calls import Call
-from initwatch.capture.replay.run import add_dataflow, run_trial
-from initwatch.capture.stats.readings import weight_gradients
-from initwatch.capture.stats.reducer import Number, StatReducer, read_sum
-from initwatch.capture.stats.summary import Summary, readings_of, summarise
-from initwatch.capture.trace.tracer import Tracer
-from initwatch.records import Origin, StepRecord
+from initwatch.capture.stats.readback import Readback
+from initwatch.capture.stats.reducer import Number, read_sum
 
-KEPT_INPUT_BYTES = 64 << 20
-"""Of earlier micro-batches, for finding a NaN in a step that is not recorded."""
-KEPT_LOSSES = 4096
+MOST_PASSES = 4096
+"""A loop that never steps must not fill the memory."""
 
 
 class Step:
-    def __init__(self, number: int, model_index: ModelIndex, reducer: StatReducer, note: Callable[[str], None]) -> None:
-        self.number = number
-        self.recorded = self.detailed = self.traced = self.sampled = self.replayed = False
-        self.segments: list[BackwardPass] = []
-        self.batches_kept = 1
-        """At least; there is always room for one more than the passes that were followed."""
-        self.claimed = 0
-        """How many of the segments an optimizer has already stepped on."""
+    """Passes are pending until an optimizer uses their gradients, or until those are cleared."""
+
+    loss: float | None = None
+    """Settled when the first optimizer steps."""
+    worst_loss: Loss | None = None
+    worst_calls: list[Call] | tuple[()] = ()
+    worst_batch: Any = None
+    """Of the first pass that was not finite, or else of the one with the highest loss."""
+    batch: Any = None
+    learning_rates: tuple[float, ...] = ()
+    passes_made = 0
+    has_rivals = False
+    """Its optimizers used different passes."""
+    has_strangers = False
+    """An optimizer of some other network stepped meanwhile."""
+    has_dropped = updates_in_backward = False
+
+    def __init__(self, number: int, plan: Plan) -> None:
+        self.number, self.plan = number, plan
+        self.pending: deque[BackwardPass] = deque(maxlen=MOST_PASSES)
+        self.used: list[BackwardPass] = []
+        self.losses: list[Loss] = []
+        """Those that `loss` is made of."""
         self.stepped: list[Optimizer] = []
-        self.found_clear: set[Optimizer | None] = set()
-        self.piled = False
         self.latest_squares: dict[int, Number] = {}
+        """Of each weight's gradient after the latest pass, by the weight's id."""
         self.stepped_squares: dict[int, Number] = {}
         """As they stood when their own optimizer stepped: a later pass may add to them."""
-        self.scale: Number = 1.0
-        self.scale_known = True
-        self.tracer: Tracer | None = None
-        self.losses: list[Tensor | float] = []
-        self.batches: list[Any] = []
-        self.origin: Origin | None = None
-        self.summary: Summary | None = None
-        self.updates = Updates(reducer)
-        self._losses_before_backward = self._segments_replayed = 0
-        self._has_dropped = False
-        self._replays: Summary | None = None
-        self._model_index, self._reducer, self._note = model_index, reducer, note
-
-    def calls(self) -> list[Call]:
-        return sorted({call for segment in self.segments for call in segment.calls}, key=lambda call: call.order)
+        self._set_aside: list[BackwardPass] = []
+        self._observed: deque[tuple[int, Readback | float]] = deque(maxlen=MOST_PASSES)
+        self._worst = -math.inf
 
     def observe(self, loss: Tensor | float | None, batch: Any) -> None:
         if loss is not None:
-            self.losses = [*self.losses[-KEPT_LOSSES:], loss.detach() if isinstance(loss, Tensor) else float(loss)]
+            value = Readback([loss.detach().float().mean()]) if isinstance(loss, Tensor) else float(loss)
+            self._observed.append((self.passes_made, value))
         if batch is not None:
-            self.batches = [*self.batches, batch][-max(len(self.segments) + 1, self.batches_kept) :]
+            if self.pending and self.batch is None:  # it is shown after its pass
+                self.worst_batch = batch if self.worst_batch is None else self.worst_batch
+            self.batch = batch
 
-    def coast(self, fail: Callable[[Exception], None]) -> Coast | None:
-        """For the steps after this one, unless keeping all their inputs would take too much memory."""
-        calls = self.calls()
-        fits = not self._has_dropped and (len(calls) == 1 or _size(calls) < KEPT_INPUT_BYTES)
-        return Coast(calls, fail, is_distributed=distributed.is_distributed()) if calls and fits else None
+    def add(self, backward: BackwardPass, *, is_finite: bool) -> None:
+        self.pending.append(backward)
+        self.passes_made += 1
+        value = 0.0 if backward.loss is None else backward.loss.value
+        badness = value if is_finite and math.isfinite(value) else math.inf
+        if badness > self._worst:
+            # Copies keep their inputs when the calls themselves must give them up.
+            self._worst, self.worst_loss, self.worst_batch = badness, backward.loss, self.batch
+            self.worst_calls = [call.duplicate() for call in backward.calls_in_order()]
 
-    def add(self, segment: BackwardPass) -> None:
-        self.segments.append(segment)
-        self._losses_before_backward = len(self.losses)
-        if len(self.segments) > 2 and not self.recorded:
-            kept = max(KEPT_INPUT_BYTES // max(_size(segment.calls), 1 << 16), 2)
-            self._has_dropped |= len(self.segments) > kept
-            del self.segments[:-kept], self.batches[:-kept]
-            self.claimed = min(self.claimed, len(self.segments) - 1)
-
-    def discard_unclaimed(self) -> None:
+    def drop_pending(self) -> None:
         """Their gradients were cleared before any optimizer used them."""
-        release(self.segments[self.claimed :])
-        del self.segments[self.claimed :]
-        if not self.claimed:
-            del self.losses[: self._losses_before_backward]
-            self._losses_before_backward = 0
+        for backward in self.pending:
+            backward.drop_gradients()
+        self.pending.clear()
+        self._worst, self.has_dropped = -math.inf, True
+        while self._observed and self._observed[0][0] < self.passes_made and not self.used:
+            self._observed.popleft()
 
-    def take_gradients(self, optimizer: Optimizer | None) -> None:
-        if not self.latest_squares:  # they came from `autograd.grad`, and were assigned after the backward pass
-            with unobserved():
-                self.latest_squares = weight_gradients(self._reducer, self._model_index.selected)
-        if optimizer is not None:
-            own = map(id, held([optimizer]))
-            self.stepped_squares |= {key: self.latest_squares[key] for key in own if key in self.latest_squares}
+    def set_pending_aside(self) -> None:
+        """A scaler has skipped one optimizer. Another may still step on the same passes."""
+        self._set_aside, self._worst = list(self.pending), -math.inf
+        self.pending.clear()
+
+    def use_pending(self) -> bool:
+        """Says whether the step has any pass at all."""
+        passes = list(self.pending) or ([] if self.used else self._set_aside)
+        self.has_rivals |= bool(passes and self.used)
+        if passes and not self.used:
+            self.losses = [backward.loss for backward in passes if backward.loss is not None]
+            observed = [value.values()[0] if isinstance(value, Readback) else value for _, value in self._observed]
+            self.loss = combined(self.losses, [loss.value for loss in self.losses])
+            self.loss = sum(observed) / len(observed) if observed else self.loss
+        self.used += passes
+        self.pending.clear()
+        return bool(self.used)
+
+    def release(self) -> None:
+        """Let go of all but the worst pass's inputs."""
+        for backward in (*self.used, *self.pending) if self.plan.recorded else ():
+            backward.drop_gradients()
+        self.used, self.losses, self._set_aside = [], [], []
+        self.pending.clear()
+        self.batch = self.worst_batch = self.worst_loss = None
+
+    def keep_gradients_of(self, parameters: Iterable[Tensor]) -> None:
+        own = (key for key in map(id, parameters) if key in self.latest_squares)
+        self.stepped_squares |= {key: self.latest_squares[key] for key in own}
+
+    def loss_is_finite(self) -> bool:
+        return math.isfinite((self.loss or 0.0) + (0.0 if self.worst_loss is None else self.worst_loss.value))
 
     def gradients_are_finite(self) -> bool:
         """As far as they were measured."""
         return math.isfinite(read_sum(self.latest_squares.values()) or 0.0)
-
-    def summarise(self) -> Summary:
-        """Call before the weights change, as a compiled step is measured by running it again."""
-        losses = [self._reducer.number(x.float().mean()) if isinstance(x, Tensor) else x for x in self.losses]
-        record = StepRecord(self.number, detailed=self.detailed)
-        squares = self.latest_squares | self.stepped_squares
-        with unobserved():
-            summary = summarise(record, self._reducer, self.segments, squares, self.scale)
-        if self.replayed:
-            summary = self._replay(summary, squares)
-        else:
-            add_dataflow(summary, self._model_index, self.tracer, self.segments, self.scale)
-        if losses and (total := read_sum(losses)) is not None:
-            summary.record = replace(summary.record, loss=total / len(losses))
-        summary.scale_known = self.scale_known
-        return summary
-
-    def complete(self, summary: Summary, skipped: int, optimizers: Sequence[Optimizer]) -> None:
-        """Add what is only known once the weights have changed."""
-        self.updates.fill(summary.layer_sums)
-        record = replace(summary.record, step=self.number, origin=self.origin, skipped_steps=skipped)
-        spoilt = next((n for n, t in summary.layer_sums.items() if not math.isfinite(t.update_squares or 0.0)), None)
-        if spoilt is not None and record.origin is None:
-            record = replace(record, origin=Origin("update", spoilt))
-        if optimizers and (record.detailed or record.origin):
-            known, rounded = facts(optimizers, self._model_index.modules.values()), self.updates.rounded_away()
-            known = replace(known, gradients_piled=self.piled, rounded_away=rounded)
-            record = replace(record, optimizer=known)
-        summary.record = record
-
-    def investigate(self, *, backward: bool = True) -> Origin | None:
-        """Call before the weights change. Without `backward`, None means that the forward passes are finite."""
-        found = origin.investigate(self._model_index, self.calls(), self._note, backward=backward)
-        return found and origin.with_batch(found, self.batches or None)
-
-    def _replay(self, real: Summary, squares: dict[int, Number]) -> Summary:
-        """Layers' figures come from the replay; the weights' gradients are the real step's.
-
-        Each optimizer's passes are replayed before it steps, and only then, as it changes the weights that they used.
-        """
-        segments, is_claimed = self.segments[self._segments_replayed :], self.claimed == len(self.segments)
-        summary = self._replays if is_claimed else None
-        try:
-            if summary is None:
-                summary = self._run_again(segments, real.record, trace=self.traced)
-            elif segments:
-                summary.absorb(self._run_again(segments, real.record, trace=False))
-        except Exception as error:
-            self._note(f"The layers of this compiled model cannot be measured, as it cannot be run again: {error}")
-            return real
-        if is_claimed:
-            self._replays, self._segments_replayed = summary, len(self.segments)
-            for call in self.calls():
-                call.output_gradients.clear()
-        summary.take_weight_gradients(
-            [self._model_index.modules[name] for name in summary.layer_sums], squares, self.scale
-        )
-        return summary
-
-    def _run_again(self, segments: list[BackwardPass], record: StepRecord, *, trace: bool) -> Summary:
-        if self._model_index.is_sharded():
-            raise origin.WouldCommunicate("its weights are sharded")
-        groups = [sorted(segment.calls, key=lambda call: call.order) for segment in segments]
-        once = {call: index for index, group in reversed(list(enumerate(groups))) for call in group}
-        groups = [own for index, group in enumerate(groups) if (own := [c for c in group if once[c] == index])]
-        with origin.NoCollectives() if distributed.is_distributed() else nullcontext():
-            record = replace(record, replayed=True)
-            return run_trial(self._model_index, groups, record, trace=trace, sampled=self.sampled, scale=self.scale)
-
-
-def _size(calls: Sequence[Call]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for call in calls for tensor in call.inputs())
-
-
-def release(segments: list[BackwardPass]) -> None:
-    """A call can outlive its step, in a graph that is used again. It must not bring old gradients along."""
-    for reading in readings_of(segments):
-        reading.gradients = ()
-    for segment in segments:
-        for call in segment.calls:
-            call.gradient_sums.clear()
-            call.output_gradients.clear()

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import gc
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from functools import wraps
 from inspect import isfunction, ismethod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from initwatch.capture import compat
 from initwatch.capture.autograd_graph import nodes_above
-from initwatch.capture.loop.passes import Passes
+from initwatch.capture.guard import Guard
 from initwatch.capture.model.index import ModelIndex, ModuleInfo, unwrap
-from initwatch.capture.model.taps import TapSet, compiled_in_place
+from initwatch.capture.model.taps import Enter, Leave, TapSet, compiled_in_place
 from initwatch.capture.model.unsupported import Unmeasurable
-from initwatch.capture.replay.calls import Call
 from initwatch.capture.tensors import is_sharded
 
 FSDP1 = "FullyShardedDataParallel"
@@ -26,19 +24,20 @@ FSDP1 = "FullyShardedDataParallel"
 
 
 class Placement:
-    def __init__(self, model_index: ModelIndex, passes: Passes, on_change: Callable[[], None]) -> None:
+    """Keeps the taps where a step needs them, and out of a compiler's sight. `on_change` asks for `place` again."""
+
+    def __init__(self, model_index: ModelIndex, guard: Guard, enter: Enter, on_change: Callable[[], None]) -> None:
         self.entries: set[ModuleInfo] = {model_index.root}
-        self.compiled = False
-        self._model_index, self._passes, self._on_change = model_index, passes, on_change
-        self._taps = TapSet(self._changed)
-        self._wrappers = {
-            w: model_index.by_module[id(unwrap(w))] for w in (*model_index.wrappers, *_wrappers_elsewhere(model_index))
-        }
+        """The modules that are called from outside the model."""
+        self.is_compiled = False
+        self._model_index, self._enter, self._on_change = model_index, enter, on_change
+        self._taps = TapSet(guard, self.invalidate)
+        self._wrappers: weakref.WeakKeyDictionary[nn.Module, ModuleInfo] = weakref.WeakKeyDictionary()
+        for wrapper in (*model_index.wrappers, *_wrappers_elsewhere(model_index)):
+            self._wrappers[wrapper] = model_index.by_module[id(unwrap(wrapper))]
         self._compiled_modules: set[ModuleInfo] = set()
-        self._called: set[nn.Module] = set()
+        self._called: set[int] = set()
         self._placed: tuple[Any, ...] | None = None
-        passes.after_traced_call = self._notice_compiled_function
-        self._registration = register_module_module_registration_hook(self._on_registration)
 
     def place(self, *, layers: bool, everything: bool) -> None:
         """`everything` adds containers and unselected modules, to trace them or to learn which are entries."""
@@ -49,59 +48,65 @@ class Placement:
             self._look_at_wrappers()
         self._placed = layout
         self._taps.clear()
-        if self.compiled:
-            for wrapper, info in self._wrappers.items():
-                if compat.is_compiled_wrapper_type(type(wrapper)):
-                    self._taps.add(wrapper, (wrapper, info), self._on_compiled_call)
+        for wrapper, info in list(self._wrappers.items()) if self.is_compiled else ():
+            if compat.is_compiled_wrapper_type(type(wrapper)):
+                self._taps.add(wrapper, self.enter_compiled, (wrapper, info))
         for info in self._model_index.modules.values() if layers or everything else self.entries:
-            if self.compiled:
+            if self.is_compiled:
                 # Between recorded steps, a model that is only ever called through its wrapper needs no tap of its own.
-                is_wanted = info in self.entries and (layers or info.module in self._called or not self._called)
+                is_wanted = info in self.entries and (layers or id(info.module) in self._called or not self._called)
                 if (everything or is_wanted) and not self._is_inside_compiled(info):
-                    self._taps.add(info.module, (info.module, info), self._on_compiled_call)
-            elif everything or info in self.entries or (info.is_layer and info.selected):
-                self._taps.add(info.module, info, self._passes.on_call)
+                    self._taps.add(info.module, self.enter_compiled, (info.module, info))
+            elif everything or info in self.entries or info.is_measured:
+                self._taps.add(info.module, self._enter, info)
 
-    def notice_compilation(self) -> None:
-        """Nothing tells us when an untapped module is compiled in place, so look before a step is measured."""
-        known = self._compiled_modules
-        if any(compiled_in_place(info.module) and info not in known for info in self._model_index.modules.values()):
-            self._changed()
+    def enter_compiled(self, subject: tuple[nn.Module | None, Any], args: Any, kwargs: Any) -> Leave | None:
+        """Like the given `enter`, with every other tap lifted until the call returns."""
+        tapped, target = subject
+        self._called.add(id(tapped))
+        leave = self._enter(target, args, kwargs)
+        if len(self._taps) == 1 and tapped is not None:
+            return leave
+        put_back = self._taps.lift(tapped)
 
-    def track(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Treat a compiled function that calls the model as the way into it."""
-        if not self.compiled:
-            self.compiled = True
-            self._changed()
+        def leave_and_put_back(output: Any) -> None:
+            put_back()
+            if leave is not None:
+                leave(output)
 
-        @wraps(function, updated=())
-        def tracked(*args: Any, **kwargs: Any) -> Any:
-            return self._taps.lifted(None, self._passes.outermost, None, function, function, args, kwargs)
+        return leave_and_put_back
 
-        return tracked
+    def notice_changes(self) -> None:
+        """Nothing tells of a module that is inserted or compiled in place, so look before a step is measured."""
+        unknown = (info for info in self._model_index.modules.values() if info not in self._compiled_modules)
+        if self._model_index.refresh() or any(compiled_in_place(info.module) for info in unknown):
+            self.invalidate()
 
-    def remove(self) -> None:
-        self._registration.remove()
-        self._taps.clear()
+    def notice_wrapper(self, parent: nn.Module, child: nn.Module) -> None:
+        """The model, or a part of it, may be being wrapped after we attached."""
+        if _is_wrapper_type(type(parent)) and id(unwrap(child)) in self._model_index.by_module:
+            self._wrappers[parent] = self._model_index.by_module[id(unwrap(child))]
+            self.invalidate()
 
-    def _on_compiled_call(self, subject: tuple[nn.Module, ModuleInfo], forward: Any, args: Any, kwargs: Any) -> Any:
-        tapped, info = subject
-        coast = self._passes.coast
-        if coast is not None and len(self._taps) == 1:
-            return coast.call(info.module, forward, args, kwargs)
-        self._called.add(tapped)
-        return self._taps.lifted(tapped, self._passes.outermost, info, info.module, forward, args, kwargs)
-
-    def _notice_compiled_function(self, call: Call, outputs: list[Tensor]) -> None:
+    def notice_compiled_function(self, outputs: list[Tensor], measured: set[str]) -> None:
         """A compiled function that calls layers shows only in the graph, as one node that holds their weights."""
-        if not isinstance(call.function, nn.Module) or not _has_children(call.function):
-            return
         compiled = filter(compat.is_compiled_node, nodes_above(output.grad_fn for output in outputs))
         held = {id(getattr(above, "variable", None)) for node in compiled for above, _ in node.next_functions}
-        unseen = set(self._model_index.selected) - {reading.info for reading in call.readings} if held else ()
-        if any(id(weight) in held for info in unseen for weight in info.weights()):
-            self.compiled = True
-            self._changed()
+        unseen = (info for info in self._model_index.selected if info.name not in measured)
+        if held and any(id(weight) in held for info in unseen for weight in info.weights()):
+            self.assume_compiled()
+
+    def assume_compiled(self) -> None:
+        if not self.is_compiled:
+            self.is_compiled = True
+            self.invalidate()
+
+    def invalidate(self) -> None:
+        self._placed = None
+        self._on_change()
+
+    def remove(self) -> None:
+        self._taps.clear()
 
     def _is_inside_compiled(self, info: ModuleInfo) -> bool:
         return any(above in self._compiled_modules for above in info.lineage() if above is not info)
@@ -111,25 +116,15 @@ class Placement:
         if any(map(_is_tensor_parallel, infos)):
             raise Unmeasurable("tensor parallelism")
         self._compiled_modules = {info for info in infos if compiled_in_place(info.module)}
-        self.compiled |= _has_compiled_method(info.module for info in infos)
-        for wrapper, info in self._wrappers.items():
+        self.is_compiled |= _has_compiled_method(info.module for info in infos)
+        for wrapper, info in list(self._wrappers.items()):
             kind = type(wrapper).__name__
             spreads = isinstance(wrapper, nn.DataParallel) and torch.cuda.device_count() > 1
             if spreads or kind == FSDP1:
                 raise Unmeasurable(kind)
             if compat.is_compiled_wrapper_type(type(wrapper)):
                 self._compiled_modules.add(info)
-        self.compiled |= bool(self._compiled_modules)
-
-    def _on_registration(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        """The model, or a part of it, is being wrapped after we attached."""
-        if _is_wrapper_type(type(parent)) and child is not None and id(unwrap(child)) in self._model_index.by_module:
-            self._wrappers[parent] = self._model_index.by_module[id(unwrap(child))]
-            self._changed()
-
-    def _changed(self) -> None:
-        self._placed = None
-        self._on_change()
+        self.is_compiled |= bool(self._compiled_modules)
 
 
 def _is_tensor_parallel(info: ModuleInfo) -> bool:

@@ -7,8 +7,7 @@ out of copies and saved models, and leave on the fused paths that torch turns of
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,44 +15,58 @@ from torch import nn
 
 from initwatch.capture import compat
 from initwatch.capture.compat import CALL_OVERRIDE
+from initwatch.capture.guard import Guard
 
-Listener = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-"""Takes the tap's subject, the call to make, and its arguments; returns the call's result."""
+Leave = Callable[[Any], None]
+"""Takes the call's result, or `RAISED`. It runs even if the guard has tripped meanwhile, so it can clean up."""
+Enter = Callable[[Any, tuple[Any, ...], dict[str, Any]], Leave | None]
+"""Takes the tap's subject and the call's arguments."""
 
-_scope = 0
+RAISED = object()
 
 
-@contextmanager
-def new_scope() -> Iterator[None]:
-    """Silence the taps that exist now, so that no watcher takes a trial pass for training."""
-    global _scope
-    _scope += 1
+def call_between(guard: Guard, enter: Enter, subject: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Make the user's call, which is never guarded, between a hook's two halves, which always are."""
+    leave = guard.run(enter, subject, args, kwargs)
+    if leave is None:
+        return call(*args, **kwargs)
+    output = RAISED
     try:
-        yield
+        output = call(*args, **kwargs)
     finally:
-        _scope -= 1
+        try:
+            leave(output)
+        except Exception as error:
+            guard.fail(error)
+    return output
 
 
 class Tap:
-    __slots__ = ("__weakref__", "below", "listener", "module", "scope", "subject")
+    """Sits in a module's call slot, above whatever was there."""
 
-    def __init__(self, module: nn.Module, subject: Any, listener: Listener) -> None:
-        self.module, self.subject, self.listener, self.scope = module, subject, listener, _scope
+    __slots__ = ("__weakref__", "attributes", "below", "enter", "guard", "module", "subject")
+
+    def __init__(self, module: nn.Module, guard: Guard, enter: Enter, subject: Any) -> None:
+        self.module, self.guard, self.enter, self.subject = module, guard, enter, subject
+        self.attributes = module.__dict__
+        """A sandbox gives the module others for a while."""
         self.below: Any = None
 
     def attach(self) -> None:
-        attributes = self.module.__dict__
-        self.below = attributes.get(CALL_OVERRIDE)
-        attributes[CALL_OVERRIDE] = self
+        above = top = self.attributes.get(CALL_OVERRIDE)
+        while isinstance(above, Tap):
+            if above is self:  # another thread has put it back already
+                return
+            above = above.below
+        self.below, self.attributes[CALL_OVERRIDE] = top, self
 
     def detach(self) -> None:
-        attributes = self.module.__dict__
-        above = attributes.get(CALL_OVERRIDE)
+        above = self.attributes.get(CALL_OVERRIDE)
         if above is self:
             if self.below is None:
-                del attributes[CALL_OVERRIDE]
+                self.attributes.pop(CALL_OVERRIDE, None)
             else:
-                attributes[CALL_OVERRIDE] = self.below
+                self.attributes[CALL_OVERRIDE] = self.below
             return
         while isinstance(above, Tap) and above.below is not self:
             above = above.below
@@ -61,13 +74,16 @@ class Tap:
             above.below = self.below
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.below or compat.plain_call(self.module)
-        if torch.compiler.is_compiling() or self.scope != _scope:
-            return call(*args, **kwargs)
-        attributes = self.module.__dict__
-        if "forward" in attributes and compat.is_lightning_redirection(attributes["forward"]):
+        module = self.module
+        if torch.compiler.is_compiling():
+            return (self.below or compat.plain_call(module))(*args, **kwargs)
+        if (caller := compat.called_module()) not in (None, module):  # a replica, with a copy of the attributes
+            return compat.plain_call(caller)(*args, **kwargs)
+        inherited = getattr(type(module), CALL_OVERRIDE)
+        call = self.below or (compat.plain_call(module) if inherited is None else inherited.__get__(module))
+        if "forward" in self.attributes and compat.is_lightning_redirection(self.attributes["forward"]):
             return call(*args, **kwargs)  # a whole `training_step`, updates and all, which must never be replayed
-        return self.listener(self.subject, call, args, kwargs)
+        return call_between(self.guard, self.enter, self.subject, call, args, kwargs)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """Most modules drop the slot when they are copied or saved. Recurrent and parametrised ones get None."""
@@ -77,12 +93,12 @@ class Tap:
 class TapSet:
     """Taps that come off together. `on_displaced` runs if `Module.compile()` overwrites one."""
 
-    def __init__(self, on_displaced: Callable[[], None]) -> None:
-        self._on_displaced = on_displaced
+    def __init__(self, guard: Guard, on_displaced: Callable[[], None] = lambda: None) -> None:
+        self._guard, self._on_displaced = guard, on_displaced
         self._taps: list[weakref.ref[Tap]] = []
 
-    def add(self, module: nn.Module, subject: Any, listener: Listener) -> None:
-        tap = Tap(module, subject, listener)
+    def add(self, module: nn.Module, enter: Enter, subject: Any) -> None:
+        tap = Tap(module, self._guard, enter, subject)
         tap.attach()
         self._taps.append(weakref.ref(tap, self._displaced))
 
@@ -90,30 +106,31 @@ class TapSet:
         return len(self._taps)
 
     def clear(self) -> None:
-        for tap in self._take():
-            tap.detach()
-
-    def lifted(self, keep: nn.Module | None, function: Callable[..., Any], *args: Any) -> Any:
-        """Call with all taps off but the one on `keep`, so that a compiler sees the model as if it were not watched."""
-        references = self._taps
-        taps = [tap for reference in references if (tap := reference()) is not None and tap.module is not keep]
+        references, self._taps = self._taps, []
+        taps = list(_alive(references))
+        references.clear()
         for tap in taps:
             tap.detach()
-        try:
-            return function(*args)
-        finally:
-            if self._taps is references:
-                for tap in taps:
-                    tap.attach()
 
-    def _take(self) -> list[Tap]:
-        references, self._taps = self._taps, []
-        taps = [tap for reference in references if (tap := reference()) is not None]
-        references.clear()
-        return taps
+    def lift(self, keep: nn.Module | None) -> Callable[[], None]:
+        """Take all taps off but the one on `keep`, so that a compiler sees none. Returns what puts them back."""
+        references = self._taps
+        taps = [tap for tap in _alive(references) if tap.module is not keep]
+        for tap in taps:
+            tap.detach()
+
+        def put_back() -> None:
+            for tap in taps if self._taps is references else ():
+                tap.attach()
+
+        return put_back
 
     def _displaced(self, _: object) -> None:
-        self._on_displaced()
+        self._guard.run(self._on_displaced)
+
+
+def _alive(references: Iterable[weakref.ref[Tap]]) -> Iterable[Tap]:
+    return (tap for reference in references if (tap := reference()) is not None)
 
 
 def compiled_in_place(module: nn.Module) -> bool:

@@ -1,82 +1,65 @@
-"""An outermost call into the model, kept so that it can be made again."""
+"""A call into the model from outside, kept so that it can be made again."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from initwatch.capture import compat
-from initwatch.capture.replay.links import Source
-from initwatch.capture.replay.sandbox import RandomState
-from initwatch.capture.stats.logits import LogitSample
-from initwatch.capture.stats.readings import Reading
+from initwatch.capture.replay.sandbox import RandomState, Snapshot
 from initwatch.capture.tensors import tensors_in
 
-PROJECTION_SEED = 0
+if TYPE_CHECKING:
+    from initwatch.capture.replay.links import Source
+    from initwatch.capture.stats.attention import AttentionProbe
+    from initwatch.capture.stats.logits import LogitSample
+    from initwatch.capture.stats.readings import Reading
+    from initwatch.capture.trace.tracer import Tracer
 
 
 class Call:
+    """What was called with what, and what was measured in it. Hooks on the call's graph hold it."""
+
+    # Most calls are made in steps that are not recorded, and set none of these.
+    readings: list[Reading] | tuple[()] = ()
+    logits: LogitSample | None = None
+    tracer: Tracer | None = None
+    probe: AttentionProbe | None = None
+    snapshot: Snapshot | None = None
+    """Of the model, the function and its arguments, from before a compiled call that will be measured in a replay."""
+    sources: list[list[Source]] | tuple[()] = ()
+    """For that replay: the earlier calls' outputs that each input was computed from."""
+    output_gradients: dict[int, Tensor] | None = None
+    """For that replay, by position among the outputs that need a gradient."""
+
     def __init__(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        devices: list[torch.device],
-        order: int,
+        self, function: Callable[..., Any], args: Any, kwargs: Any, devices: list[torch.device], order: int = 0
     ) -> None:
-        self.function, self.order = function, order
+        self.function: Callable[..., Any] | None = function
+        """None once the inputs have been let go."""
         self.args = tuple([a.detach().requires_grad_() if isinstance(a, Tensor) and a.grad_fn else a for a in args])
-        self.kwargs = kwargs
-        self.devices, self.random_state = devices, RandomState(devices)
-        self.is_random = True
-        """Unless it is seen to leave the random state as it was."""
+        self.kwargs, self.order = kwargs, order
+        self.random_state = RandomState(devices)
         self.device_type = devices[0].type if devices else "cpu"
         enabled = torch.is_autocast_enabled(self.device_type)
         self.autocast = torch.get_autocast_dtype(self.device_type) if enabled else None
-        self.readings: list[Reading] = []
-        self.segment: object = None
-        """Marks the running backward pass once that has reached it."""
-        self.logits: LogitSample | None = None
-        self.gradient_sums: list[Tensor] = []
-        """Of the gradients that came in from the loss. Read only to tell where a NaN came from."""
-        self.output_gradients: dict[int, Tensor] = {}
-        """Kept only for a replay, by position among the outputs that need a gradient."""
-        self.sources: list[list[Source]] = []
-        """Kept only for a replay: the earlier calls' outputs that each input was computed from."""
 
     def inputs(self) -> list[Tensor]:
         return tensors_in((self.args, self.kwargs))
 
-    @contextmanager
-    def again(self) -> Iterator[tuple[Any, Any]]:
-        """Copies of its arguments, with its random state and autocast in force."""
-        arguments = copied((self.args, self.kwargs))
-        self.random_state.restore()
-        with ExitStack() as stack:
-            if self.autocast is not None:
-                stack.enter_context(torch.autocast(self.device_type, self.autocast))
-            yield arguments
+    def duplicate(self) -> Call:
+        """One that no graph holds, and that keeps its inputs."""
+        twin = object.__new__(Call)
+        vars(twin).update(vars(self), snapshot=None, output_gradients=None, sources=(), readings=(), logits=None)
+        return twin
 
-
-def copied(value: Any) -> Any:
-    """Its tensors cut off from their graph, and free to be changed in place."""
-
-    def copy(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad).clone()
-
-    return compat.tree_map_only(Tensor, copy, value)
+    def drop_inputs(self) -> None:
+        """With them goes all that leads to the model, which a graph that outlives its step would keep alive."""
+        self.function, self.args, self.kwargs = None, (), {}
+        self.snapshot = self.output_gradients = None
 
 
 def differentiable(output: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-
-
-def random_gradients(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """The gradients of a fixed random projection of the outputs."""
-    generator = torch.Generator().manual_seed(PROJECTION_SEED)
-    draws = ((output, torch.randn(output.shape, generator=generator, device="cpu")) for output in outputs)
-    return [(draw / max(output.numel(), 1) ** 0.5).to(output) for output, draw in draws]

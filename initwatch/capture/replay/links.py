@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from initwatch.capture import compat
+from initwatch.capture.autograd_graph import nodes_above
 
 Source = tuple[int, int]
 """A call's order, and a position among its outputs that need a gradient."""
@@ -22,7 +23,7 @@ def mark_outputs(owner: object, order: int, outputs: Sequence[Tensor]) -> None:
     for position, tensor in enumerate(outputs):
         node: Any = tensor.grad_fn
         if node is not None:
-            node.metadata[id(owner), tensor.output_nr] = order, position
+            node.metadata.setdefault(id(owner), {})[tensor.output_nr] = order, position
 
 
 def sources_of(owner: object, arguments: Any) -> list[list[Source]]:
@@ -55,14 +56,9 @@ class _Link(torch.autograd.Function):
 
 
 def _marks_above(owner: object, tensor: Tensor) -> list[Source]:
-    pending: list[Any] = [(tensor.grad_fn, tensor.output_nr)]
-    seen, marks = set(pending), []
-    while pending:
-        node, slot = pending.pop()
-        if node is not None and (id(owner), slot) in node.metadata:
-            marks.append(node.metadata[id(owner), slot])
-        elif node is not None:
-            fresh = set(node.next_functions) - seen
-            seen |= fresh
-            pending += fresh
-    return sorted(marks)
+    def is_unmarked(node: Any) -> bool:
+        return id(owner) not in node.metadata
+
+    between = filter(is_unmarked, nodes_above([tensor.grad_fn], is_unmarked))
+    edges: list[Any] = [(tensor.grad_fn, tensor.output_nr), *(edge for node in between for edge in node.next_functions)]
+    return sorted({node.metadata.get(id(owner), {}).get(slot) for node, slot in edges if node is not None} - {None})

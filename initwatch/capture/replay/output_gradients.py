@@ -3,60 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from initwatch.capture import compat
-from initwatch.capture.autograd_graph import nodes_above
+from initwatch.capture.autograd_graph import nodes_above, on_edge
+from initwatch.capture.guard import Guard
+from initwatch.capture.replay.calls import Call
 from initwatch.capture.tensors import is_readable
 
-Gradients = Sequence[Tensor | None]
 
+def keep_output_gradients(guard: Guard, call: Call, outputs: Sequence[Tensor], counts: Callable[[], Any]) -> None:
+    """Fill `call.output_gradients` in each backward pass that `counts`."""
+    call.output_gradients = {}
 
-class OutputGradients:
-    """Fills `kept`, by position among the outputs, in each backward pass that `counts`."""
+    def add(where: tuple[int, int], gradient: Tensor) -> None:
+        (position, sign), kept = where, call.output_gradients
+        if kept is not None and counts() and is_readable(gradient):
+            kept[position] = sign * gradient.detach() + kept.get(position, 0)
 
-    def __init__(self, kept: dict[int, Tensor], counts: Callable[[], bool], fail: Callable[[Exception], None]) -> None:
-        self._kept, self._counts, self._fail = kept, counts, fail
-
-    def listen(self, outputs: Sequence[Tensor]) -> None:
-        edges: dict[Any, int] = {(tensor.grad_fn, tensor.output_nr): index for index, tensor in enumerate(outputs)}
-        for (node, slot), position in edges.items():
-            if node is not None:
-                node.register_prehook(partial(self._arrived, position, slot))
-        if len(edges) == 1:
-            self._listen_to_base(outputs[-1], len(outputs) - 1)
-            return
+    edges: dict[Any, int] = {(tensor.grad_fn, tensor.output_nr): index for index, tensor in enumerate(outputs)}
+    for (node, slot), position in edges.items():
+        if node is not None:
+            on_edge(guard, node, slot, add, (position, 1), sent=False)
+    if len(edges) > 1:
         # One output may be made from another, as a loss is from logits. The replay sends that part back by itself.
         for node in nodes_above(output.grad_fn for output in outputs):
             for slot, edge in enumerate(node.next_functions):
                 if edge[0] is not None and edge in edges:
-                    node.register_hook(partial(self._came_from_inside, edges[edge], slot))
+                    on_edge(guard, node, slot, add, (edges[edge], -1), sent=True)
+    elif outputs and (base := compat.base(outputs[-1])) is not None and base.grad_fn is not None:
+        # A change in place drops a view's own node from the graph.
+        shape, strides = outputs[-1].shape, outputs[-1].stride()
 
-    def _listen_to_base(self, view: Tensor, position: int) -> None:
-        """A change in place drops a view's own node from the graph."""
-        base = compat.base(view)
-        if base is None or base.grad_fn is None or base.numel() != view.numel() or not base.is_contiguous():
-            return
-        slot, shape, strides = base.output_nr, view.shape, view.stride()
+        def add_from_base(position: int, gradient: Tensor) -> None:
+            if position not in (call.output_gradients or ()):
+                add((position, 1), gradient.contiguous().as_strided(shape, strides))
 
-        def arrived(gradients: Gradients) -> None:
-            if position not in self._kept and (gradient := gradients[slot]) is not None:
-                self._add(position, gradient.contiguous().as_strided(shape, strides), 1)
-
-        base.grad_fn.register_prehook(arrived)
-
-    def _arrived(self, position: int, slot: int, gradients: Gradients) -> None:
-        self._add(position, gradients[slot], 1)
-
-    def _came_from_inside(self, position: int, slot: int, sent: Gradients, received: Gradients) -> None:
-        self._add(position, sent[slot], -1)
-
-    def _add(self, position: int, gradient: Tensor | None, sign: int) -> None:
-        try:
-            if gradient is not None and self._counts() and is_readable(gradient):
-                self._kept[position] = sign * gradient.detach() + self._kept.get(position, 0)
-        except Exception as error:
-            self._fail(error)
+        if base.numel() == outputs[-1].numel() and base.is_contiguous():
+            on_edge(guard, base.grad_fn, base.output_nr, add_from_base, len(outputs) - 1, sent=False)

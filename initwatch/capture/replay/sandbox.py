@@ -1,28 +1,29 @@
-"""Trial passes that leave no trace on the model or on the random streams."""
+"""The one way to run a model again: on copies of its state and its inputs, with random streams of its own."""
 
 from __future__ import annotations
 
 import random
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, MutableMapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from types import TracebackType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdKeyDictionary
 
-from initwatch.capture import compat
-from initwatch.capture.model import taps
-from initwatch.capture.model.index import ModelIndex
+from initwatch.capture import compat, process_hooks
+from initwatch.capture.autograd_graph import leaves
+from initwatch.capture.replay.copier import Copier, NotCopied, do_nothing
 from initwatch.capture.tensors import is_sharded
 
-if TYPE_CHECKING:
-    from initwatch.capture.replay.calls import Call
-
-CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
+_one_at_a_time = threading.RLock()
+"""A sandbox changes settings of the whole process, which two that overlapped would put back in the wrong order."""
 
 
 class RandomState:
@@ -33,11 +34,6 @@ class RandomState:
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self.cpu = torch.get_rng_state()
         self.devices = [(device, torch.get_device_module(device).get_rng_state(device)) for device in devices]
-
-    def is_current(self) -> bool:
-        now = RandomState(device for device, _ in self.devices)
-        pairs = zip(now.devices, self.devices, strict=True)
-        return now.cpu.equal(self.cpu) and all(one[1].equal(other[1]) for one, other in pairs)
 
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)
@@ -50,7 +46,7 @@ def accelerators(model: nn.Module) -> list[torch.device]:
 
 
 def seed_generators(model: nn.Module, seed: int) -> None:
-    """Only those that `forked_randomness` puts back; `torch.manual_seed` would seed every device's."""
+    """Seed only those that `forked_randomness` puts back; `torch.manual_seed` would seed every device's."""
     torch.default_generator.manual_seed(seed)
     for device in accelerators(model):
         torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
@@ -67,90 +63,164 @@ def forked_randomness(model: nn.Module) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-@contextmanager
-def sandboxed(model_index: ModelIndex, *, copy_weights: bool) -> Iterator[None]:
-    """Run the model eagerly on stand-ins for its tensors, and put back whatever its forward pass changes.
+class Snapshot:
+    """A copy of a value and of every module that it leads to, as they are now."""
 
-    Without `copy_weights` the stand-ins share the weights' memory, which suits a pass that has already run once.
+    def __init__(self, value: Any) -> None:
+        self.copier = Copier()
+        self.value = self.copier.copy_with_modules(value)
+
+
+class Sandbox:
+    """While it is entered, every module that runs holds copies of its attributes, and gets copies of its inputs.
+
+    The modules stay the same objects, so any reference to one leads to the copies. The originals are set aside
+    untouched, and so nothing has to be undone. No watcher sees what happens, and nothing is compiled.
     """
-    with ExitStack() as stack:
-        stack.enter_context(forked_randomness(model_index.model))
-        stack.enter_context(taps.new_scope())
-        stack.enter_context(compat.eager_only())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stand_ins: dict[int, Tensor] = {}
-        for module in model_index.model.modules():
-            _shadow_attributes(module, stack, stand_ins)
-            if isinstance(module, DistributedDataParallel):
-                stack.enter_context(module.no_sync())
-            _swap(compat.own_parameters(module), stack, stand_ins, copy=copy_weights)
-            _swap(compat.own_buffers(module), stack, stand_ins, copy=True)
-        yield
 
+    def __init__(self, model: nn.Module, snapshot: Snapshot | None = None, *, patience: float = -1) -> None:
+        """Modules start as they were in `snapshot`, or else as they are. `patience` is for another thread's sandbox."""
+        self._model, self._snapshot, self._patience = model, snapshot, patience
+        self._thread = threading.get_ident()
+        self._copiers = [Copier()]
+        self._clones = WeakIdKeyDictionary()
+        self._swapped: set[int] = set()
+        self._depth = 0
+        self._stack = ExitStack()
 
-def materialise(model_index: ModelIndex, call: Call) -> None:
-    """Give lazy modules their weights, by a pass in eval mode, which leaves running statistics alone."""
-    modes = {module: module.training for module in model_index.model.modules()}
-    with forked_randomness(model_index.model), taps.new_scope(), torch.no_grad(), call.again() as (args, kwargs):
+    def __enter__(self) -> Sandbox:
+        if not _one_at_a_time.acquire(timeout=self._patience):
+            raise NotCopied("another thread is running a model again")
+        with self._stack:
+            self._stack.callback(_one_at_a_time.release)
+            modules = list(self._model.modules())
+            compat.reshard(modules)
+            for context in (
+                forked_randomness(self._model),
+                process_hooks.muted(),
+                compat.eager_only(),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                process_hooks.patched(parametrize, compat.PARAMETRIZATION_CACHE, {}),
+                process_hooks.patched(nn.Module, compat.CALL_OVERRIDE, _InterceptedCall(self._call)),
+            ):
+                self._stack.enter_context(context)
+            if self._snapshot is not None:
+                self.load(self._snapshot)
+            self._take_in(self._model)
+            self._stack.callback(compat.reshard, modules)
+            for shard in filter(is_sharded, self._model.parameters()):
+                _set_gradient_aside(shard, self._stack)
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._stack.close()
+        self._copiers.clear()
+        self._clones.clear()
+
+    def load(self, snapshot: Snapshot) -> list[nn.Module]:
+        """Give the snapshot's modules the state that they had then, and return them."""
+        self._copiers.append(snapshot.copier)
+        for module, state in snapshot.copier.states.items():
+            self._swap(module, dict(state))
+        return list(snapshot.copier.states)
+
+    def backward(self, roots: Sequence[Tensor], gradients: Sequence[Tensor] | None = None) -> set[int]:
+        """A backward pass that gives gradients to the copies alone. Returns the ids of their originals."""
+        reached = [(leaf, self._original_of(leaf)) for leaf in leaves(roots)]
+        foreign = [leaf for leaf, original in reached if original is None]
+        with ExitStack() as stack:
+            is_gathered = any(map(compat.is_fully_sharded, self._model.modules()))
+            for leaf in foreign if not is_gathered else ():
+                _set_gradient_aside(leaf, stack)
+            # What leads to a foreign tensor may be part of a graph that the user still needs.
+            torch.autograd.backward(roots, gradients, retain_graph=bool(foreign) and not is_gathered)
+        return {id(leaf if original is None else original) for leaf, original in reached}
+
+    def _original_of(self, tensor: Tensor) -> Tensor | None:
+        return next((c.originals[id(tensor)] for c in reversed(self._copiers) if id(tensor) in c.originals), None)
+
+    def _take_in(self, module: nn.Module) -> None:
+        copier = self._copiers[0]
+        copier.copy_with_modules(module, except_for=self._swapped)
+        while copier.states:
+            self._swap(*copier.states.popitem())
+
+    def _swap(self, module: nn.Module, state: dict[str, Any]) -> None:
+        if isinstance(module, DistributedDataParallel):
+            state.update(compat.without_reduction(module))
+        if hasattr(type(module), "log_dict"):  # a LightningModule logs into its Trainer
+            state.update(log=do_nothing, log_dict=do_nothing)
+        if id(module) not in self._swapped:
+            self._swapped.add(id(module))
+            self._stack.callback(object.__setattr__, module, "__dict__", vars(module))
+        object.__setattr__(module, "__dict__", state)
+
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Any module's call. The user's function may call modules of its own, and pass on tensors of its own."""
+        if threading.get_ident() != self._thread:
+            return compat.plain_call(module)(*args, **kwargs)
+        if id(module) not in self._swapped:
+            self._take_in(module)
+        if not self._depth and compat.backward_id() == -1:
+            lend = partial(self._lend, Copier(self._clone))
+            args, kwargs = tuple(map(lend, args)), {name: lend(item) for name, item in kwargs.items()}
+        self._depth += 1
         try:
-            model_index.model.eval()
-            call.function(*args, **kwargs)
+            return compat.plain_call(module)(*args, **kwargs)
         finally:
-            for module, mode in modes.items():
-                module.training = mode
+            self._depth -= 1
+
+    def _lend(self, copier: Copier, argument: Any) -> Any:
+        """A batch or a cache stays the same object and holds copies, as the caller may read what the model puts in."""
+        if id(argument) in self._swapped:
+            return argument
+        result = copier.copy(argument)
+        if type(argument) in (dict, list):
+            container, contents = argument, result
+        elif type(result) is type(argument) and _holds_only_attributes(argument) and result is not argument:
+            container, contents = vars(argument), vars(result)
+        else:
+            return result
+        self._swapped.add(id(argument))
+        self._stack.callback(lambda original, held: _refill(container, original), container.copy(), argument)
+        _refill(container, contents)
+        return argument
+
+    def _clone(self, tensor: Tensor) -> Tensor:
+        """In sight of the tracer. One that needs a gradient stays, as the caller may differentiate by it."""
+        if tensor.requires_grad:
+            return tensor
+        version = 0 if tensor.is_inference() else compat.version(tensor)
+        if self._clones.get(tensor, (None,))[0] != version:
+            self._clones[tensor] = version, tensor.clone()
+        return self._clones[tensor][1]
 
 
-def keep_gradients(tensors: Iterable[Tensor], stack: ExitStack) -> None:
-    """Set the gradients aside until `stack` unwinds."""
-    for tensor in tensors:
-        stack.callback(setattr, tensor, "grad", tensor.grad)
-        tensor.grad = None
+class _InterceptedCall:
+    """As an attribute of `nn.Module` itself, it takes the call of each module that has no override of its own."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
+        return self if module is None else partial(self._call, module)
 
 
-def _swap(table: MutableMapping[str, Any], stack: ExitStack, stand_ins: dict[int, Tensor], *, copy: bool) -> None:
-    if isinstance(table, dict):  # a forward pass may also register new tensors
-        stack.callback(_refill, table, dict(table))
-    for key, tensor in list(table.items()):
-        if tensor is None or is_lazy(tensor):
-            continue
-        if is_sharded(tensor):  # FSDP swaps these in and out by itself
-            keep_gradients([tensor], stack)
-            continue
-        if not isinstance(table, dict):  # a scripted module's
-            stack.callback(table.__setitem__, key, tensor)
-        table[key] = _stand_in(tensor, stand_ins, copy=copy)
-
-
-def _stand_in(tensor: Tensor, stand_ins: dict[int, Tensor], *, copy: bool) -> Tensor:
-    """One for each tensor, so that ties hold."""
-    if id(tensor) not in stand_ins:
-        values = tensor.detach().clone() if copy else tensor.detach()
-        is_parameter = isinstance(tensor, nn.Parameter)
-        stand_ins[id(tensor)] = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
-    return stand_ins[id(tensor)]
-
-
-def _shadow_attributes(module: nn.Module, stack: ExitStack, stand_ins: dict[int, Tensor]) -> None:
-    """Counters, caches, hidden states and metrics live in plain attributes."""
-    attributes = module.__dict__
-    stack.callback(_refill, attributes, dict(attributes))
-    for key in attributes.keys() - compat.MODULE_BOOKKEEPING:
-        value = attributes[key]
-        if type(value) in CONTAINERS:
-            stack.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
-        elif isinstance(value, Tensor):
-            attributes[key] = _stand_in(value, stand_ins, copy=True)
-        elif isinstance(value, torch.Generator):
-            stack.callback(value.set_state, value.get_state())
-    if hasattr(type(module), "log_dict"):  # a LightningModule logs into its Trainer, which cannot be put back
-        attributes.update(log=do_nothing, log_dict=do_nothing)
-
-
-def do_nothing(*args: Any, **kwargs: Any) -> None:
-    pass
+def _holds_only_attributes(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not (isinstance(value, Tensor | dict | list | tuple) or callable(value))
 
 
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _set_gradient_aside(tensor: Tensor, stack: ExitStack) -> None:
+    """With the hooks that would update it, until `stack` unwinds."""
+    stack.callback(setattr, tensor, "grad", tensor.grad)
+    tensor.grad = None
+    if hooks := compat.accumulation_hooks(tensor):
+        stack.callback(hooks.update, dict(hooks))
+        hooks.clear()

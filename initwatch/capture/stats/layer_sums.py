@@ -1,4 +1,4 @@
-"""A layer's sums for one step. They add up across calls, micro-batches and ranks, and then give its figures."""
+"""A layer's sums for one step. They add up across calls, micro-batches and ranks, and then give its statistics."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ class LayerSums:
             self.total += total
         self.size += size
 
-    def add_rank(self, other: LayerSums, *, sharded: bool) -> None:
-        """Another rank's samples. Its weights are the same as ours, unless they are sharded."""
+    def add(self, other: LayerSums, *, sharded: bool) -> None:
+        """The samples of another pass or rank. Its weights are the same as ours, unless they are sharded."""
         if other.size:
             self.add_values(other.size, other.total, other.deviations)
         self.signal_freedom += other.signal_freedom
@@ -50,24 +50,23 @@ class LayerSums:
             self.dead = min(self.dead, other.dead)
 
 
-def figures(layer_sums: Mapping[str, LayerSums], last: str | None, *, absolute: bool = True) -> dict[str, LayerStats]:
-    """`last` names the layer that ratios refer to. Without `absolute`, the gradients' scale is unknown."""
+def statistics(layer_sums: Mapping[str, LayerSums], last: str | None) -> dict[str, LayerStats]:
+    """`last` names the layer that gradient ratios refer to."""
     reference = _root(layer_sums[last].gradient_squares) if last is not None else None
     layers = {}
     for name, sums in layer_sums.items():
-        size, gradient, weights = sums.size, sums.gradient_squares, sums.weight_gradient_squares
-        grad_norm = None if gradient is None else math.sqrt(gradient)
+        size, deviations, grad_norm = sums.size, sums.deviations, _root(sums.gradient_squares)
         layers[name] = LayerStats(
-            sums.total / size if sums.total is not None and sums.deviations is not None else None,
-            math.sqrt(sums.deviations / (size - 1)) if sums.deviations is not None and size > 1 else None,
-            sums.signal_deviations and _root(_ratio(sums.signal_deviations, sums.signal_freedom)),
-            grad_norm if absolute else None,
-            grad_norm / reference if grad_norm is not None and reference else None,
-            math.sqrt(weights) if absolute and weights is not None else None,
-            None if sums.update_squares is None else _root(_ratio(sums.update_squares, sums.weight_squares)),
-            sums.dead,
-            sums.saturated and sums.saturated / size,
-            sums.kind,
+            activation_mean=sums.total / size if sums.total is not None and deviations is not None else None,
+            activation_std=math.sqrt(deviations / (size - 1)) if deviations is not None and size > 1 else None,
+            signal_std=sums.signal_deviations and _root(_ratio(sums.signal_deviations, sums.signal_freedom)),
+            grad_norm=grad_norm,
+            grad_norm_ratio=_ratio(grad_norm, reference),
+            weight_grad_norm=_root(sums.weight_gradient_squares),
+            update_ratio=_root(_ratio(sums.update_squares, sums.weight_squares)),
+            dead_fraction=sums.dead,
+            saturated_fraction=sums.saturated and sums.saturated / size,
+            kind=sums.kind,
         )
     return layers
 

@@ -1,13 +1,19 @@
-"""A classifier's loss, read from its output and the gradient that comes back: hooks see neither loss nor targets."""
+"""Recognises a classifier's logits, wherever the loss is made, by the gradient that comes back to them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from initwatch.capture import compat
+from initwatch.capture.autograd_graph import on_gradient
+from initwatch.capture.guard import Guard
+from initwatch.capture.stats import readback
 from initwatch.capture.stats.reducer import StatReducer, read
+from initwatch.capture.tensors import main_tensor
 from initwatch.records import Logits
 
 MAX_ROWS, MAX_VALUES = 256, 1 << 18
@@ -24,14 +30,27 @@ class LogitSample:
         self._logits = [self._rows(output, axis) for axis in self._axes]
         self._gradients: list[Tensor] = []
 
+    @classmethod
+    def of_output(cls, guard: Guard, output: Any) -> LogitSample | None:
+        """A sample that will get its gradient, if the output could be logits."""
+        main = main_tensor(output)
+        if main is None or not main.requires_grad or main.dim() < 2 or main.is_complex():
+            return None
+        with compat.unobserved():
+            sample = cls(main)
+        on_gradient(guard, main, cls.take_gradient, sample)
+        return sample
+
     def take_gradient(self, gradient: Tensor) -> None:
-        self._gradients = [self._rows(gradient.reshape(self._shape), axis) for axis in self._axes]
+        if gradient.layout is torch.strided:
+            self._gradients = [self._rows(gradient.reshape(self._shape), axis) for axis in self._axes]
 
     def measure(self, reducer: StatReducer) -> Callable[[], Logits | None]:
-        """The result is read later, so that it leaves an accelerator together with the step's other figures."""
+        """The result is read later, so that it leaves an accelerator together with the step's other statistics."""
         pairs = zip(self._logits, self._gradients, strict=False)
         found = [(rows.shape[1], [*map(reducer.number, _cross_entropy(rows, gradient))]) for rows, gradient in pairs]
-        return lambda: next((Logits(classes, read(loss) or 0.0) for classes, (fits, loss) in found if read(fits)), None)
+        fitting = ((classes, numbers) for classes, (fits, *numbers) in found if read(fits))
+        return lambda: next((Logits(classes, *(read(n) or 0.0 for n in numbers)) for classes, numbers in fitting), None)
 
     def _rows(self, tensor: Tensor, axis: int) -> Tensor:
         values = tensor.detach().movedim(axis, -1)
@@ -48,18 +67,18 @@ class LogitSample:
         return values[tuple(reversed(index))].float()
 
 
-def _cross_entropy(logits: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether the gradient is that of a cross-entropy, and if so the loss. Nothing here waits for an accelerator."""
+def _cross_entropy(logits: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Whether the gradient is a cross-entropy's; if so the loss, and the mean logit. None waits for a device."""
     mass = gradient.abs().sum(1)
     lowest, targets = gradient.min(1)
     total = mass.sum()
     has_targets = (total > 0) & (-lowest.sum() >= TARGET_SHARE * total)
-    if has_targets.is_cpu and not has_targets:
-        return has_targets, total
+    if readback.is_on_host(has_targets) and not has_targets:
+        return has_targets, total, total
     normaliser = logits.logsumexp(1)
     from_softmax = gradient.sum(1).abs().sum() < 0.05 * total
     from_log_probabilities = (gradient.max() == 0) & (normaliser.abs().max() < 0.05)
     # A row without a gradient is padding, unless it is so sure and so right that its gradient underflowed.
     is_counted = (mass > 0) | (logits.amax(1) - normaliser > -1e-6)
     losses = (normaliser - logits.gather(1, targets[:, None])[:, 0]).where(mass > 0, 0.0)
-    return has_targets & (from_softmax | from_log_probabilities), losses.sum() / is_counted.sum()
+    return has_targets & (from_softmax | from_log_probabilities), losses.sum() / is_counted.sum(), logits.mean()

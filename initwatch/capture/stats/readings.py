@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from initwatch.capture.autograd_graph import on_gradient
-from initwatch.capture.model.index import ModuleInfo
+from initwatch.capture.guard import Guard
+from initwatch.capture.loop.schedule import Plan
+from initwatch.capture.model.index import ModelIndex, ModuleInfo
 from initwatch.capture.stats import units
 from initwatch.capture.stats.layer_sums import LayerSums
-from initwatch.capture.stats.reducer import Moments, Number, StatReducer, read, read_sum
-from initwatch.capture.tensors import local_values, main_tensor, sample
+from initwatch.capture.stats.reducer import Moments, Number, StatReducer, read, read_sum, scaled
+from initwatch.capture.tensors import local_values, main_tensor, sample, tensors_in
 from initwatch.dataflow import RECTIFIERS, SQUASHERS
 
 HISTOGRAM_SAMPLE = 1 << 12
@@ -30,12 +32,23 @@ Listen = Callable[[Receiver, Tensor], None]
 
 
 class Reading:
-    """One call of one layer. It holds numbers, never the activation."""
+    """One call of one layer. It holds numbers, never the activation or the module."""
 
-    __slots__ = ("gradients", "info", "moments", "peaks", "sample", "saturated", "signal", "signal_freedom")
+    __slots__ = (
+        "gradients",
+        "is_unread",
+        "layer",
+        "moments",
+        "peaks",
+        "sample",
+        "saturated",
+        "signal",
+        "signal_freedom",
+    )
 
-    def __init__(self, info: ModuleInfo) -> None:
-        self.info = info
+    def __init__(self, layer: str) -> None:
+        self.layer = layer
+        self.is_unread = False
         self.moments: Moments | None = None
         self.gradients: tuple[Number, ...] = ()
         self.signal: Number | None = None
@@ -47,27 +60,28 @@ class Reading:
 
 def take_reading(
     reducer: StatReducer,
+    guard: Guard,
     info: ModuleInfo,
     output: Any,
     sources: Sequence[Any],
     listen: Listen,
-    *,
-    detailed: bool,
-    sampled: bool = False,
-    gradient_only: bool = False,
+    plan: Plan | None = None,
 ) -> Reading:
-    reading = Reading(info)
+    """With no `plan`, only the gradient is read."""
+    reading = Reading(info.name)
     tensor = main_tensor(output)
     if tensor is None:
+        has_values = any(t.is_floating_point() and t.numel() for t in tensors_in(output))
+        reading.is_unread = has_values and torch.is_grad_enabled() and any(w.requires_grad for w in info.weights())
         return reading
     if tensor.requires_grad:
-        on_gradient(tensor, listen, reading, sources)
-    if gradient_only:
+        on_gradient(guard, tensor, listen, reading, sources)
+    if plan is None:
         return reading
     reading.moments = moments = reducer.moments(tensor)
-    if sampled:
+    if plan.sampled and info.is_layer:
         reading.sample = sample(tensor, HISTOGRAM_SAMPLE).clone()
-    if detailed:
+    if plan.detailed and info.is_layer:
         if tensor.dim() and (samples := len(tensor)) > 1:
             reading.signal = reducer.spread_across_samples(tensor, moments)
             reading.signal_freedom = moments[0] // samples * (samples - 1)
@@ -80,51 +94,56 @@ def take_reading(
     return reading
 
 
-def weight_gradients(reducer: StatReducer, infos: Iterable[ModuleInfo]) -> dict[int, Number]:
-    """The sum of squares of each weight's gradient, by the weight's id."""
+def weight_gradients(reducer: StatReducer, infos: Iterable[ModuleInfo], scale: float = 1.0) -> dict[int, Number]:
+    """The sum of squares of each weight's gradient, by the weight's id. The gradients are `scale` times too large."""
     gradients = {id(w): w.grad for info in infos for w in info.weights() if w.grad is not None}
     squares = reducer.squares_of_each([local_values(gradient) for gradient in gradients.values()])
-    return dict(zip(gradients, squares, strict=True))
+    return {key: scaled(number, scale**-2) for key, number in zip(gradients, squares, strict=True)}
 
 
-def histogram_samples(readings: Iterable[Reading]) -> dict[str, Any]:
+def histogram_samples(model_index: ModelIndex, readings: Iterable[Reading]) -> dict[str, Any]:
     """Of each layer's first output and of its weight, by tag."""
     samples: dict[str, Tensor] = {}
     for reading in readings:
-        info = reading.info
-        if reading.sample is not None and f"initwatch.activations/{info.name}" not in samples:
-            samples[f"initwatch.activations/{info.name}"] = reading.sample
-            samples |= {f"initwatch.weights/{info.name}": sample(w, HISTOGRAM_SAMPLE) for w in info.weights()[:1]}
-    return {tag: values.real.to("cpu", torch.float64, copy=True).numpy().ravel() for tag, values in samples.items()}
+        name = reading.layer
+        if reading.sample is not None and f"initwatch.activations/{name}" not in samples:
+            samples[f"initwatch.activations/{name}"] = reading.sample
+            weights = model_index.modules[name].weights()[:1]
+            samples |= {f"initwatch.weights/{name}": sample(weight, HISTOGRAM_SAMPLE) for weight in weights}
+    return {tag: values.real.cpu().to(torch.float64, copy=True).numpy().ravel() for tag, values in samples.items()}
 
 
 class StepReadings:
     """The readings of a step, layer by layer. Building it fetches nothing from the device."""
 
-    def __init__(self, reducer: StatReducer, readings: Sequence[Reading]) -> None:
-        self.readings: dict[ModuleInfo, list[Reading]] = {}
+    def __init__(self, model_index: ModelIndex, reducer: StatReducer, readings: Sequence[Reading]) -> None:
+        self._modules = model_index.modules
+        self._by_layer: dict[str, list[Reading]] = {}
         for reading in readings:
-            self.readings.setdefault(reading.info, []).append(reading)
-        self.last = next((r.info.name for r in reversed(readings) if self._can_be_last(r)), None)
+            self._by_layer.setdefault(reading.layer, []).append(reading)
+        self.last = next((r.layer for r in reversed(readings) if self._can_be_last(r)), None)
         """The layer that gradient ratios refer to."""
-        self._dead: dict[ModuleInfo, Number] = {}
-        for info, calls in self.readings.items():
+        self._dead: dict[str, Number] = {}
+        for name, calls in self._by_layer.items():
             if peaks := [reading.peaks for reading in calls if reading.peaks is not None]:
                 # A module that is used at several widths has a separate set of units for each.
                 widths = dict.fromkeys(map(len, peaks))
                 pooled = [reduce(torch.maximum, (p for p in peaks if len(p) == width)) for width in widths]
-                self._dead[info] = reducer.number(units.dead_share(torch.cat(pooled)))
+                self._dead[name] = reducer.number(units.dead_share(torch.cat(pooled)))
 
     def _can_be_last(self, reading: Reading) -> bool:
         """It has a gradient, and is not a loss function kept as a module."""
-        if reading.moments is None or (reading.moments[0] == 1 and not reading.info.slots):
+        info = self._modules[reading.layer]
+        if reading.moments is None or not info.is_layer or (reading.moments[0] == 1 and not info.slots):
             return False
-        return any(call.gradients for call in self.readings[reading.info])
+        return any(call.gradients for call in self._by_layer[reading.layer])
 
-    def layer_sums(self, gradient_scale: float) -> dict[str, LayerSums]:
+    def layer_sums(self) -> dict[str, LayerSums]:
         layer_sums = {}
-        for info, calls in self.readings.items():
-            sums = layer_sums[info.name] = LayerSums(type(info.module).__name__, dead=read(self._dead.get(info)))
+        for name, calls in self._by_layer.items():
+            sums = layer_sums[name] = LayerSums(
+                type(self._modules[name].module).__name__, dead=read(self._dead.get(name))
+            )
             gradients: list[Number] = []
             signals: list[Number] = []
             saturated: list[Number] = []
@@ -138,8 +157,8 @@ class StepReadings:
                     sums.signal_freedom += reading.signal_freedom
                 if reading.saturated is not None:
                     saturated.append(reading.saturated)
-            if gradients and (squares := read_sum(gradients)) is not None:
-                sums.gradient_squares = squares / gradient_scale**2
+            if gradients:
+                sums.gradient_squares = read_sum(gradients)
             if signals:
                 sums.signal_deviations = read_sum(signals)
             if saturated:

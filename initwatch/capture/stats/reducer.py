@@ -5,22 +5,24 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from initwatch.capture import compat
+from initwatch.capture.stats import readback
 from initwatch.capture.tensors import in_memory_order
 
 Number = float | Callable[[], float | None]
-"""A figure, or, while it is still on an accelerator, the function that fetches it."""
+"""A statistic, or, while it is still on an accelerator, the function that fetches it."""
 Moments = tuple[int, Number, Number]
 """Size, sum, and the sum of squared distances from the mean. The garbage collector skips a plain tuple of numbers."""
 
 CPU_CHUNK = 1 << 17
 """Elements a pass: they stay in cache between the sum and the dot product, and rounding cannot build up."""
 DEVICE_CHUNK = 1 << 24
-"""Elements that the float64 path copies at a time on an accelerator."""
+"""Elements that rescaling copies at a time on an accelerator."""
 SMALLEST_SQUARE, LARGEST_TOTAL = 1e-30, 1e37
 """float32 squares lose digits near 1e-38, and their sum overflows at 3e38."""
 LEAST_SPREAD = 0.01
@@ -41,15 +43,22 @@ def read_sum(numbers: Iterable[Number]) -> float | None:
     return total
 
 
-class StatReducer:
-    """Measures detached tensors in float32, and again in float64 where that leaves its safe range.
+def scaled(number: Number, factor: float) -> Number:
+    if factor == 1 or not callable(number):
+        return number if callable(number) else number * factor
+    return lambda: None if (value := number()) is None else value * factor
 
-    On an accelerator nothing is fetched until a figure is read, and then all are in one transfer. By then the tensor is
-    gone, so a figure out of range reads as None, and `use_float64` makes the next step use float64 from the outset.
+
+class StatReducer:
+    """Reduces tensors to sums: quickly in float32's ordinary range, and by rescaling them outside it.
+
+    On an accelerator nothing is fetched until a number is read, and then all are in one transfer. By then the tensor is
+    gone, so a number out of range reads as None, and `rescales` makes the next step rescale from the outset. No
+    tensor is widened to float64, which some devices lack.
     """
 
     def __init__(self) -> None:
-        self.use_float64 = True
+        self.rescales = True
         self._left_range = False
         self._waiting: list[Tensor] = []
         self._fetched: list[float] = []
@@ -57,11 +66,11 @@ class StatReducer:
         self._last_squares: tuple[Callable[[], Tensor | None], int, Number] = (_nothing, 0, 0.0)
 
     def next_step(self) -> None:
-        self.use_float64, self._left_range = self._left_range, False
+        self.rescales, self._left_range = self._left_range, False
         self._last_moments, self._last_squares = (_nothing, *self._last_moments[1:]), (_nothing, 0, 0.0)
 
     def number(self, scalar: Tensor) -> Number:
-        if scalar.is_cpu:
+        if readback.is_on_host(scalar):
             return float(scalar)
         position, fetched = len(self._waiting), self._fetched
         self._waiting.append(scalar)
@@ -75,6 +84,8 @@ class StatReducer:
 
     def moments(self, tensor: Tensor) -> Moments:
         """A parent, or a dropout that is off, hands on the very same tensor, which is not read again."""
+        if tensor.is_inference():  # it has no version, by which a change in place would show
+            return self._moments(tensor)
         seen, version, moments = self._last_moments
         if seen() is not tensor or version != compat.version(tensor):
             moments = self._moments(tensor)
@@ -90,7 +101,7 @@ class StatReducer:
         return squares
 
     def squares_of_each(self, tensors: Sequence[Tensor]) -> list[Number]:
-        if self.use_float64 or not tensors or any(t.is_cpu or t.element_size() > 4 for t in tensors):
+        if self.rescales or not tensors or any(readback.is_on_host(t) or t.element_size() > 4 for t in tensors):
             return [self._squares(tensor) for tensor in tensors]
         norms = map(self.number, compat.norms(tensors))
         return [self._from_norm(norm, t.numel()) for norm, t in zip(norms, tensors, strict=True)]
@@ -98,7 +109,7 @@ class StatReducer:
     def spread_across_samples(self, tensor: Tensor, moments: Moments) -> Number:
         """The sum of squared distances from the mean over the first axis."""
         values = _real(tensor.detach())
-        if values.is_cpu or not self.use_float64:
+        if readback.is_on_host(values) or not self.rescales:
             column_squares = self._squares(values.sum(0, dtype=torch.promote_types(values.dtype, torch.float32)))
             samples, size = len(values), moments[0]
 
@@ -108,17 +119,18 @@ class StatReducer:
                     return None
                 return self._in_range(deviations + total * total / size, size, columns / samples)
 
-            if not values.is_cpu:
+            if not readback.is_on_host(values):
                 return subtract
             if (quick := subtract()) is not None:
                 return quick
         columns = values.reshape(len(values), -1).split(max(_chunk(values) // len(values), 1), dim=1)
-        return self.number(_total((part - part.mean(0)).square_().sum() for part in map(Tensor.double, columns)))
+        parts = [self._rescaled(part, centred=True)[1] for part in columns]
+        return _settled(lambda: read_sum(parts), values)
 
     def _moments(self, tensor: Tensor) -> Moments:
         flat = _flat(tensor)
         size = flat.numel()
-        if flat.is_cpu:
+        if readback.is_on_host(flat):
             total = squares = 0.0
             for part in (flat,) if size <= CPU_CHUNK and flat.dtype is torch.float32 else _float_chunks(flat):
                 squares += part.dot(part).item()
@@ -126,32 +138,63 @@ class StatReducer:
             deviations = self._in_range(squares, size, total * total / size)
             if deviations is not None:
                 return size, total, deviations
-        elif not self.use_float64 and flat.element_size() <= 4:
+        elif not self.rescales and flat.element_size() <= 4:
             fetch_total = self.number(flat.sum(dtype=torch.float32))
             norm = self.number(torch.linalg.vector_norm(flat, dtype=torch.float32))
             return size, fetch_total, self._from_norm(norm, size, fetch_total)
-        parts = flat.split(_chunk(flat))
-        exact_total = _total(part.sum(dtype=torch.float64) for part in parts)
-        mean = exact_total / size
-        exact = self.number(_total((part.double() - mean).square_().sum() for part in parts))
-        fetch_total = self.number(exact_total)
-        return size, fetch_total, self._noting_range(exact, size, fetch_total)
+        parts = [(len(part), *self._rescaled(part, centred=True)) for part in flat.split(_chunk(flat))]
+
+        def fetch_sum() -> float:
+            return sum(count * (read(mean) or 0.0) for count, mean, _ in parts)
+
+        def fetch_deviations() -> float:
+            total = fetch_sum()
+            gaps = [(count, (read(mean) or 0.0) - total / size) for count, mean, _ in parts]
+            deviations = (read_sum(own for _, _, own in parts) or 0.0) + sum(count * gap * gap for count, gap in gaps)
+            self._in_range(deviations + total * total / size, size, total * total / size)
+            return deviations
+
+        return size, _settled(fetch_sum, flat), _settled(fetch_deviations, flat)
 
     def _squares(self, tensor: Tensor) -> Number:
         flat = _flat(tensor)
         size = flat.numel()
         if not size:
             return 0.0
-        if flat.is_cpu:
+        if readback.is_on_host(flat):
             squares = 0.0
             for part in (flat,) if size <= CPU_CHUNK and flat.dtype is torch.float32 else _float_chunks(flat):
                 squares += part.dot(part).item()
             if self._in_range(squares, size) is not None:
                 return squares
-        elif not self.use_float64 and flat.element_size() <= 4:
+        elif not self.rescales and flat.element_size() <= 4:
             return self._from_norm(self.number(torch.linalg.vector_norm(flat, dtype=torch.float32)), size)
-        exact = self.number(_total(part.double().square().sum() for part in flat.split(_chunk(flat))))
-        return self._noting_range(exact, size)
+        parts = [self._rescaled(part, centred=False)[1] for part in flat.split(_chunk(flat))]
+
+        def fetch() -> float:
+            self._in_range(squares := read_sum(parts) or 0.0, size)  # so it rescales for as long as it must
+            return squares
+
+        return _settled(fetch, flat)
+
+    def _rescaled(self, values: Tensor, *, centred: bool) -> tuple[Number, Number]:
+        """The mean, and the sum of squares: if `centred`, of the distances from the mean along the first axis."""
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        # Subtracting a close number is exact, so a mean that dwarfs the spread costs no digits.
+        first = values[:1] if centred else values.new_zeros(())
+        shifted = values - first
+        peak = shifted.abs().amax().clamp_min(torch.finfo(values.dtype).tiny)
+        shifted /= peak
+        centre = shifted.mean(0) if centred else first
+        offset, factor, mean, squares = map(
+            self.number, (first.mean(), peak, centre.mean(), shifted.sub_(centre).square_().sum())
+        )
+
+        def fetch_squares() -> float:
+            size = read(factor) or 0.0
+            return size if math.isinf(size) and not centred else (read(squares) or 0.0) * size * size
+
+        return lambda: (read(offset) or 0.0) + (read(mean) or 0.0) * (read(factor) or 0.0), fetch_squares
 
     def _in_range(self, squares: float, size: int, subtracted: float = 0.0) -> float | None:
         if size * SMALLEST_SQUARE < squares < LARGEST_TOTAL and squares - subtracted > LEAST_SPREAD * squares:
@@ -168,27 +211,16 @@ class StatReducer:
 
         return finish
 
-    def _noting_range(self, exact: Number, size: int, total: Number = 0.0) -> Number:
-        """Stay use_float64 for as long as float32 would not have done."""
-        if not callable(exact):
-            return exact
-
-        def finish() -> float | None:
-            value, summed = read(exact) or 0.0, read(total) or 0.0
-            self._in_range(value + summed * summed / size, size, summed * summed / size)
-            return value
-
-        return finish
-
     def _transfer(self) -> None:
         waiting, fetched = self._waiting, self._fetched
         self._waiting, self._fetched = [], []
         groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for position, scalar in enumerate(waiting):
             groups.setdefault((scalar.device, scalar.dtype), []).append(position)
+        widest = reduce(torch.promote_types, (dtype for _, dtype in groups), torch.float32)
         with compat.unobserved():
             stacks = [torch.stack([waiting[p] for p in group]) for group in groups.values()]
-            values = torch.cat([stack.to(stacks[0].device, torch.float64) for stack in stacks]).tolist()
+            values = torch.cat([stack.to(stacks[0].device, widest) for stack in stacks]).tolist()
         positions = (position for group in groups.values() for position in group)
         fetched.extend(value for _, value in sorted(zip(positions, values, strict=True), key=lambda pair: pair[0]))
 
@@ -213,9 +245,9 @@ def _float_chunks(flat: Tensor) -> Iterable[Tensor]:
 
 
 def _chunk(tensor: Tensor) -> int:
-    return CPU_CHUNK if tensor.is_cpu else DEVICE_CHUNK
+    return CPU_CHUNK if readback.is_on_host(tensor) else DEVICE_CHUNK
 
 
-def _total(parts: Iterable[Tensor]) -> Tensor:
-    first, *rest = parts
-    return sum(rest, first)
+def _settled(fetch: Callable[[], float | None], source: Tensor) -> Number:
+    """The number itself, where nothing has to be waited for."""
+    return (fetch() or 0.0) if readback.is_on_host(source) else fetch

@@ -4,109 +4,125 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from initwatch.capture.loop.passes import BackwardPass
-from initwatch.capture.model.index import ModelIndex, ModuleInfo
-from initwatch.capture.stats.layer_sums import LayerSums, figures
+from initwatch.capture import compat
+from initwatch.capture.model.index import ModelIndex
+from initwatch.capture.stats.layer_sums import LayerSums, statistics
 from initwatch.capture.stats.readings import Reading, StepReadings, histogram_samples
-from initwatch.capture.stats.reducer import Number, StatReducer, read, read_sum
+from initwatch.capture.stats.reducer import Number, StatReducer, read_sum
 from initwatch.capture.tensors import is_sharded, replicas
 from initwatch.dataflow import RECTIFIERS, SQUASHERS, Dataflow
 from initwatch.records import StepRecord
 
+if TYPE_CHECKING:
+    from initwatch.capture.loop.backward_pass import BackwardPass
+
+UNREAD = (
+    "The output of layer {} could not be read, so the model is not fully checked. "
+    "That is so inside torch.vmap, and for nested and sparse tensors."
+)
+
 
 @dataclass
 class Summary:
-    """A record whose layers are still sums, so that ranks can be added together."""
+    """A record whose layers are still sums, so that passes and ranks can be added together."""
 
     record: StepRecord
     layer_sums: dict[str, LayerSums] = field(default_factory=dict)
+    blocks: frozenset[str] = frozenset()
+    """Those in `layer_sums` that are repeated blocks, and not layers."""
     last: str | None = None
     gradient_squares: float | None = None
     sharded: bool = False
     replicas: int = 1
     """How many ranks hold each shard."""
-    scale_known: bool = True
     samples: dict[str, Any] = field(default_factory=dict)
     """For histograms."""
     reached: set[int] = field(default_factory=set)
-    """The ids of the tensors that a trial pass gave a gradient."""
+    """The ids of the tensors whose copies got a gradient in a replay."""
 
-    def take_weight_gradients(self, infos: Iterable[ModuleInfo], by_id: Mapping[int, Number], scale: Number) -> None:
-        factor, without_gradient = (read(scale) or 1.0) ** 2, []
-        for info in infos:
-            weights = info.weights()
+    def take_weight_gradients(self, model_index: ModelIndex, by_id: Mapping[int, Number]) -> None:
+        """If no layer was measured, those with a gradient stand for the layers that ran."""
+        if not self.layer_sums:
+            trained = (info for info in model_index.selected if any(id(w) in by_id for w in info.weights()))
+            self.layer_sums = {info.name: LayerSums(type(info.module).__name__) for info in trained}
+        without_gradient = []
+        for name, sums in self.layer_sums.items():
+            weights = model_index.modules[name].weights()
             numbers = [by_id[id(weight)] for weight in weights if id(weight) in by_id]
-            squares = read_sum(numbers) if numbers else None
-            self.layer_sums[info.name].weight_gradient_squares = squares and squares / factor
+            sums.weight_gradient_squares = read_sum(numbers) if numbers else None
             if numbers and is_sharded(weights[0]):
                 self.sharded, self.replicas = True, replicas(weights[0])
-            elif not numbers and any(weight.requires_grad for weight in weights):
-                without_gradient.append(info.name)
-        total = read_sum(by_id.values()) if by_id else None
-        self.gradient_squares = total and total / factor
+            # A hook may have used the gradient, and cleared it, during the backward pass.
+            elif not numbers and any(w.requires_grad and not compat.accumulation_hooks(w) for w in weights):
+                without_gradient.append(name)
+        self.gradient_squares = read_sum(by_id.values()) if by_id else None
         self.record = replace(self.record, without_gradient=tuple(without_gradient))
 
-    def absorb(self, later: Summary) -> None:
-        """Add the passes that a later optimizer of the same step used."""
-        for name, sums in later.layer_sums.items():
+    def add_layers(self, other: Summary) -> None:
+        """Of a later pass, or of another rank."""
+        self.blocks |= other.blocks
+        for name, sums in other.layer_sums.items():
             if self.layer_sums.setdefault(name, sums) is not sums:
-                self.layer_sums[name].add_rank(sums, sharded=False)
-        self.last, self.samples = later.last or self.last, later.samples | self.samples
+                self.layer_sums[name].add(sums, sharded=self.sharded)
 
     def finish(self) -> StepRecord:
-        known = self.gradient_squares is not None and self.scale_known
-        return replace(
-            self.record,
-            layers=figures(self.layer_sums, self.last, absolute=self.scale_known),
-            grad_norm=math.sqrt(self.gradient_squares or 0.0) if known else None,
-        )
+        norm = None if self.gradient_squares is None else math.sqrt(self.gradient_squares)
+        layers = statistics(self.layer_sums, self.last)
+        blocks = {name: layers.pop(name) for name in list(layers) if name in self.blocks}
+        return replace(self.record, layers=layers, blocks=blocks, grad_norm=norm)
 
     def is_finite(self) -> bool:
         return all(value is None or math.isfinite(value) for value in (self.gradient_squares, self.record.loss))
 
 
-def readings_of(segments: Sequence[BackwardPass]) -> list[Reading]:
-    calls = sorted({call for segment in segments for call in segment.calls}, key=lambda call: call.order)
-    return [r for call in calls for r in call.readings] + [r for segment in segments for r in segment.recomputed]
-
-
 def summarise(
-    record: StepRecord,
-    reducer: StatReducer,
-    segments: Sequence[BackwardPass],
-    weight_squares: Mapping[int, Number],
-    scale: Number,
+    record: StepRecord, model_index: ModelIndex, reducer: StatReducer, passes: Sequence[BackwardPass]
 ) -> Summary:
-    """`weight_squares` is by weight id. It and the segments' gradients are all `scale` times too large."""
-    readings = readings_of(segments)
-    pool = StepReadings(reducer, readings)
-    samples = [call.logits for segment in segments for call in segment.calls if call.logits is not None]
-    losses = [sample.measure(reducer) for sample in samples[:2]]
-    summary = Summary(record, pool.layer_sums(read(scale) or 1.0), pool.last, samples=histogram_samples(readings))
-    summary.take_weight_gradients(pool.readings, weight_squares, scale)
-    logits = next(filter(None, (fetch() for fetch in losses)), None)
-    summary.record = replace(summary.record, logits=record.logits or logits)
+    calls = sorted({call for backward in passes for call in backward.calls}, key=lambda call: call.order)
+    readings = [r for call in calls for r in call.readings] + [r for backward in passes for r in backward.recomputed]
+    readings = [reading for reading in readings if reading.layer in model_index.modules]  # it may have been removed
+    by_layer = StepReadings(model_index, reducer, readings)
+    logits = [sample.measure(reducer) for sample in [call.logits for call in calls if call.logits is not None][:2]]
+    summary = Summary(
+        record, by_layer.layer_sums(), last=by_layer.last, samples=histogram_samples(model_index, readings)
+    )
+    summary.blocks = frozenset(name for name in summary.layer_sums if not model_index.modules[name].is_layer)
+    unread = next((reading.layer for reading in readings if reading.is_unread), None)
+    summary.record = replace(
+        record,
+        logits=next(filter(None, (fetch() for fetch in logits)), None),
+        attention={name: score for call in calls if call.probe for name, score in call.probe.largest_scores().items()},
+        unseen=() if unread is None else (UNREAD.format(unread or "(model)"),),
+    )
     return summary
 
 
-def with_recomputed_gradients(dataflow: Dataflow, traced: BackwardPass, scale: Number) -> Dataflow:
+def add_dataflow(summary: Summary, model_index: ModelIndex, traced: BackwardPass) -> None:
+    """Call before the weights change."""
+    if (tracer := traced.tracer) is not None:
+        dataflow = _with_recomputed_gradients(tracer.finish(traced.scale), traced.recomputed)
+        _learn_activations(model_index, dataflow, summary.layer_sums)
+        summary.record = replace(summary.record, dataflow=dataflow, logits=tracer.logits() or summary.record.logits)
+
+
+def _with_recomputed_gradients(dataflow: Dataflow, recomputed: Sequence[Reading]) -> Dataflow:
     """The tracer sees no gradient inside a reentrant checkpoint. A layer of one operation got it in the second run."""
-    gradients = {reading.info.name: reading.gradients for reading in traced.recomputed if reading.gradients}
+    gradients = {reading.layer: reading.gradients for reading in recomputed if reading.gradients}
     if not gradients:
         return dataflow
     operations, nodes = Counter(node.layer for node in dataflow.nodes), list(dataflow.nodes)
     for node in dataflow.nodes:
         if node.grad_norm is None and node.layer in gradients and operations[node.layer] == 1:
             squares = read_sum(gradients[node.layer])
-            nodes[node.index] = replace(node, grad_norm=squares and math.sqrt(squares) / (read(scale) or 1.0))
+            nodes[node.index] = replace(node, grad_norm=squares and math.sqrt(squares))
     return replace(dataflow, nodes=tuple(nodes))
 
 
-def learn_activations(model_index: ModelIndex, dataflow: Dataflow, layer_sums: Mapping[str, LayerSums]) -> None:
+def _learn_activations(model_index: ModelIndex, dataflow: Dataflow, layer_sums: Mapping[str, LayerSums]) -> None:
     """Have each layer that ends in, or feeds, a functional activation report that activation's units from now on."""
     final_nodes = {node.layer: node for node in dataflow.nodes}
     for node in dataflow.nodes:

@@ -18,14 +18,17 @@ FEWEST_KEYS = 4
 
 def attention_peak(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor | None:
     """The mean largest probability, masks aside. Both tensors are (..., heads, positions, features)."""
-    if key.shape[-2] < FEWEST_KEYS:
-        return None
+    return None if key.shape[-2] < FEWEST_KEYS else attention_scores(query, key, scale).softmax(-1).amax(-1).mean()
+
+
+def attention_scores(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
+    """Of a few samples and queries, masks aside."""
     query, key = query.detach()[..., -QUERIES:, :], key.detach()[..., :KEYS, :]
     if query.dim() > 2:
         query = query[..., :: max(query.shape[-3] // key.shape[-3], 1), :, :]  # grouped queries share a key
         query, key = query[:SAMPLES], key[:SAMPLES]
     scores = query.float() @ key.float().mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    return scores.float().softmax(-1).amax(-1).mean()
+    return scores.float()
 
 
 def softmax_peak(probabilities: Tensor, axis: int | None) -> Tensor | None:

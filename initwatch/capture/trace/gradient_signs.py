@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from initwatch.capture.autograd_graph import on_gradient
+from initwatch.capture.guard import Guard
 from initwatch.capture.stats.reducer import Number, StatReducer, read
 from initwatch.capture.trace.operations import RECURRENT, Operation
 from initwatch.dataflow import LOGISTIC, GradientSigns
@@ -27,11 +28,11 @@ class SignCounter:
         return GradientSigns(negative, nonzero, net / gradient_scale, total / gradient_scale)
 
 
-def count_signs(op: Operation, output: Tensor, reducer: StatReducer) -> SignCounter | None:
+def count_signs(op: Operation, output: Tensor, reducer: StatReducer, guard: Guard) -> SignCounter | None:
     """Listen to the logits of a sigmoid, or to the output sequence of a recurrent layer."""
     tensor = output if op.name in RECURRENT else op.args[0] if op.name in LOGISTIC and op.args else None
     if not isinstance(tensor, Tensor) or not tensor.requires_grad or tensor.is_complex():
         return None
     counter = SignCounter(reducer)
-    on_gradient(tensor, SignCounter.take, counter, [tensor])
+    on_gradient(guard, tensor, SignCounter.take, counter, [tensor])
     return counter

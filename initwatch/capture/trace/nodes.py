@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from initwatch.capture.guard import Guard
 from initwatch.capture.stats import units
 from initwatch.capture.stats.reducer import Moments, Number, StatReducer, read, read_sum
 from initwatch.capture.tensors import is_readable
@@ -45,10 +46,10 @@ class Draft:
     def __post_init__(self) -> None:
         self.channels_first = self.inputs[0].channels_first if self.inputs else None
 
-    def refine(self, function: Any, op: Operation, output: Tensor, reducer: StatReducer) -> None:
+    def refine(self, function: Any, op: Operation, output: Tensor, reducer: StatReducer, guard: Guard) -> None:
         """Settle what depends on which operands carry the signal."""
         self.constant = op.constant
-        self.signs = count_signs(op, output, reducer) if is_readable(output) else None
+        self.signs = count_signs(op, output, reducer, guard) if is_readable(output) else None
         if op.channels_first is not None:
             self.channels_first = op.channels_first
         from_spread = [draft.kind == "spread" for draft in self.inputs]
@@ -108,7 +109,7 @@ class Draft:
             mean,
             rms,
             signal,
-            None if squares is None else math.sqrt(squares) / gradient_scale,
+            None if squares is None else math.sqrt(squares),
             read(self.dead),
             None if saturated is None else saturated / self.size,
             read(self.peak),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from initwatch.capture import compat
 from initwatch.capture.autograd_graph import node_of, on_gradient
+from initwatch.capture.guard import Guard
 from initwatch.capture.model.index import ModelIndex, ModuleInfo
 from initwatch.capture.stats.logits import LogitSample
 from initwatch.capture.stats.readings import Listen
@@ -33,11 +34,11 @@ LINEAR_STEPS = operations.PRODUCTS | operations.QUOTIENTS
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, model_index: ModelIndex, reducer: StatReducer, on_fault: Callable[[Exception], None]) -> None:
+    def __init__(self, model_index: ModelIndex, reducer: StatReducer, guard: Guard) -> None:
         super().__init__()
         self.listen: Listen
         self._logits: LogitSample | None = None
-        self._model_index, self._reducer, self._on_fault = model_index, reducer, on_fault
+        self._model_index, self._reducer, self._guard = model_index, reducer, guard
         self._drafts: list[Draft] = []
         self._stack: list[ModuleInfo] = []
         self._values: WeakIdKeyDictionary = WeakIdKeyDictionary()  # tensor -> (its draft, its version then)
@@ -49,7 +50,7 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not self._guard.is_open:
             return func(*args, **kwargs)
         name = operations.name_of(func)
         in_place = args and isinstance(args[0], Tensor) and args[0] in self._values
@@ -66,7 +67,7 @@ class Tracer(TorchFunctionMode):
                         self._remember(args[0], before[0])  # this change in place is one that we saw
                     self._observe(func, Operation(name, args, kwargs), outputs, tracks_gradient)
         except Exception as error:
-            self._on_fault(error)
+            self._guard.fail(error)
         return result
 
     def enter(self, info: ModuleInfo, arguments: Any) -> None:
@@ -89,7 +90,10 @@ class Tracer(TorchFunctionMode):
         self._stack.pop()
 
     def finish(self, gradient_scale: float) -> Dataflow:
-        """Call after the backward pass, while the weights still hold their gradients."""
+        """Call after the backward pass, while the weights still hold their gradients.
+
+        Gradients that did not come through `listen` are `gradient_scale` times too large.
+        """
         used = {name for draft in self._drafts for name in draft.weights}
         facts = {name: weight for name, weight in self._weights.items() if name in used}
         for name, weight in facts.items():
@@ -129,14 +133,14 @@ class Tracer(TorchFunctionMode):
         else:
             draft = self._add(op.kind, op.name, inputs, [], tracks_gradient)
             draft.weights = self._use_weights(op, operands)
-            draft.refine(function, op, outputs[0], self._reducer)
+            draft.refine(function, op, outputs[0], self._reducer, self._guard)
             self._adopt_gains(draft)
             self._attach(draft, outputs if op.kind == "recurrent" else outputs[:1], operands)
             for output in outputs:
                 self._remember(output, draft)
             if op.name in ("cross_entropy", "log_softmax") and operands[0].requires_grad and operands[0].dim() > 1:
                 self._logits = LogitSample(operands[0])
-                on_gradient(operands[0], LogitSample.take_gradient, self._logits, operands)
+                on_gradient(self._guard, operands[0], LogitSample.take_gradient, self._logits, operands)
 
     def _measure_before_writing(self, op: Operation) -> None:
         """A buffer is judged as the start left it. A bad batch or a large activation is about to spoil it."""
@@ -147,7 +151,7 @@ class Tracer(TorchFunctionMode):
                     operations.describe(op, self._is_weight, self._is_learnt)
                     self._use_weights(op, operands)
         except Exception as error:
-            self._on_fault(error)
+            self._guard.fail(error)
 
     def _is_weight(self, value: Any) -> bool:
         return self._as_weight(value) is not None
@@ -202,7 +206,7 @@ class Tracer(TorchFunctionMode):
         if node is not None:
             draft.hooked = True
             node.metadata[self._token] = draft
-            on_gradient(output, self.listen, draft, operands)
+            on_gradient(self._guard, output, self.listen, draft, operands)
 
     def _remember(self, tensor: Tensor, draft: Draft) -> None:
         if not tensor.is_inference():

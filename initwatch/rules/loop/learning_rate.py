@@ -6,7 +6,6 @@ from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import LOWER_RATE, number
 from initwatch.rules.rule import Rank, Rule
-from initwatch.rules.run.plateau import is_stuck
 from initwatch.rules.thresholds import LEARNT_GRADIENT
 
 
@@ -14,7 +13,7 @@ def too_high(context: RuleContext) -> Finding | None:
     limits, peak = context.limits, context.peak_update
     has_waited = context.record.step - context.first.step >= limits.patience
     is_harsh = peak > (limits.harsh_update if has_waited else limits.ruinous_update) and not _has_learnt(context)
-    if context.large_input or not (is_harsh or (peak > limits.bold_update and is_stuck(context))):
+    if context.large_input or not (is_harsh or (peak > limits.bold_update and context.is_stalled)):
         return None
     message = (
         f"Learning rate too high: one step changed the median layer by {number(peak)} times the size of a sound "
@@ -29,7 +28,7 @@ def too_low(context: RuleContext) -> Finding | None:
     limits, now = context.limits, context.recent[-1]
     largest = context.peak_update_ratio
     limit = limits.small_update_trained if context.is_pretrained else limits.small_update
-    if not context.is_pretrained and is_stuck(context):
+    if not context.is_pretrained and context.is_stalled:
         limit *= limits.hindsight
     if now.step - context.first.step < limits.patience or now.largest_update_ratio is None or largest >= limit:
         return None

@@ -1,9 +1,15 @@
 """Every rule in this folder."""
 
-from initwatch.rules.run import non_finite, plateau, uneven_speeds
-
-RULES = (
-    *non_finite.RULES,
-    *plateau.RULES,
-    *uneven_speeds.RULES,
+from initwatch.rules.run import (
+    damage,
+    divergence,
+    logit_growth,
+    no_learning,
+    non_finite,
+    plateau,
+    setback,
+    uneven_speeds,
 )
+
+_MODULES = (damage, divergence, logit_growth, no_learning, non_finite, plateau, setback, uneven_speeds)
+RULES = tuple(rule for module in _MODULES for rule in module.RULES)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from initwatch.findings import Advice, Cause, Finding
 from initwatch.records import Origin
 from initwatch.rules.context import RuleContext
@@ -20,8 +22,17 @@ GUARD = Advice(
     "log(softmax), and never mask a whole row.",
 )
 SHOW_BATCH = Advice(
-    "check-targets", "Check the targets for NaN; showing the batch settles it.", "watcher.observe(batch=batch)"
+    "check-targets",
+    "Check the targets for NaN. Pass each batch to observe(), and initwatch will check them.",
+    "watcher.observe(batch=batch)",
 )
+KEEP_LABELS = Advice("check-targets", "Check the masking and truncation of the labels: each batch needs at least one.")
+RESTORE = Advice(
+    "restore-checkpoint",
+    "Go back to a checkpoint from before this step. A batch with NaN or huge values spoils these even if the loop "
+    "then skips it, so test each batch before the model sees it.",
+)
+DETECT = Advice("find-operation", "Have torch name the operation.", "torch.autograd.set_detect_anomaly(True)")
 
 
 def at_source(context: RuleContext) -> Finding | None:
@@ -56,7 +67,7 @@ def _is_start(context: RuleContext) -> bool:
 
 
 def _is_overflow(context: RuleContext, origin: Origin) -> bool:
-    if origin.place in ("input", "batch"):
+    if origin.place in ("input", "batch", "targets", "state"):
         return False
     if origin.place == "update" and context.record.optimizer is not None and context.record.optimizer.eps_underflows:
         return True
@@ -77,15 +88,25 @@ def _source(context: RuleContext, origin: Origin) -> tuple[str, Cause, tuple[Adv
             "data",
             (CLEAN_DATA,),
         )
+    if origin.place == "targets" and origin.largest_operand is None:
+        return "every label in the batch is ignored, so the loss is a mean over nothing.", "data", (KEEP_LABELS,)
+    if origin.place == "targets":
+        what = f"the loss overflowed on a target of {number(origin.largest_operand or 0)}."
+        return f"{what} It may be a code for a missing value.", "data", (CLEAN_DATA,)
+    if origin.place == "state":
+        what = f"{origin.operation} for {layer(origin.layer)} holds NaN or infinity, and will not recover."
+        return what, "unknown", (RESTORE,)
     if origin.place == "parameter":
         return f"{origin.operation} holds NaN or infinity before any update.", "init", ()
     if origin.place == "update":
         what = f"the optimizer's step made the weights of {layer(origin.layer)} non-finite from finite gradients."
         narrow = context.record.optimizer is not None and context.record.optimizer.eps_underflows
         return (f"{what} Its epsilon is zero in float16.", "code", (WIDEN,)) if narrow else (what, "unknown", ())
-    if origin.place in ("forward", "backward"):
+    if origin.place == "backward" and origin.operation is None:
+        return "the loss is finite, but an operation's gradient is not.", "code", (GUARD, DETECT)
+    if origin.place in ("forward", "backward") or origin.operation is not None:
         return f"{_operation(origin)} made them from finite values.", "code", (GUARD,)
-    what = "the model's output is finite, but the gradient that the loss sends back is not."
+    what = "the model's output is finite, but the loss or its gradient is not."
     if origin.place == "outside":
         return (
             "the inputs are finite, but the loss is not. Its source could not be found.",
@@ -112,10 +133,13 @@ def _finding(context: RuleContext, origin: Origin, what: str, cause: Cause, advi
     message = f"Non-finite values{where}: {what}"
     if skipped > 1:
         message += f" The gradient scaler has skipped {skipped} steps in a row and is not recovering."
-    figures = {"largest_operand": origin.largest_operand, "skipped_steps": skipped or None}
-    evidence = {name: float(value) for name, value in figures.items() if value is not None}
+    if (stoppage := context.record.stoppage) is not None:
+        message += f" The loop has gone through {stoppage.calls} batches since its last step, and learnt from none."
+    numbers = {"largest_operand": origin.largest_operand, "skipped_steps": skipped or None}
+    evidence = {name: float(value) for name, value in numbers.items() if value is not None}
     layers = () if origin.layer is None else (origin.layer,)
-    return Finding("non-finite", "error", cause, message, layers, rank=origin.rank, evidence=evidence, advice=advice)
+    finding = Finding("non-finite", "error", cause, message, layers, origin.step or 0, rank=origin.rank)
+    return replace(finding, evidence=evidence, advice=advice, source=origin.source)
 
 
 RULES = (

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from statistics import mean
 
 from initwatch.findings import Advice, Finding
-from initwatch.rules.context import RuleContext, finite
+from initwatch.rules.context import RuleContext
 from initwatch.rules.loop.optimizer_mismatch import REBUILD, not_updated
 from initwatch.rules.phrases import layers_listed, number
 from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.start import exploding, vanishing
 from initwatch.rules.start.advice import advice_for_init
-from initwatch.rules.thresholds import SETTLING_RECORDS
 
 OVERFIT = Advice(
     "check-data",
@@ -21,32 +19,23 @@ OVERFIT = Advice(
 )
 
 
-def is_stuck(context: RuleContext) -> bool:
-    """No recorded loss was ever clearly below where an untrained model lands."""
-    limits, now = context.limits, context.recent[-1]
-    if now.step - context.first.step < limits.plateau_steps or context.is_warming_up or not context.is_fresh:
-        return False
-    early = finite(digest.loss for digest in context.opening[:SETTLING_RECORDS])
-    if now.loss is None or not early or context.lowest_loss is None:
-        return False
-    untrained = min(mean(early), now.chance or mean(early))
-    return untrained > 0 and context.lowest_loss > limits.plateau * untrained
-
-
 def check(context: RuleContext) -> Finding | None:
-    first, now, limits = context.opening[0], context.recent[-1], context.limits
-    # Rival optimizers hold each other's loss level by design, and a pretrained model starts near its best.
-    rivals = context.record.optimizer is not None and context.record.optimizer.count > 1
-    if rivals or context.is_pretrained or not is_stuck(context):
+    course, limits = context.course, context.limits
+    # A pretrained model starts near its best.
+    if context.is_pretrained or not context.is_stalled:
         return None
-    # From above chance, a slow fall is still a fall.
-    if now.chance and now.chance / limits.plateau < (now.loss or 0.0) < limits.plateau * (first.loss or 0.0):
+    # From above what a constant prediction gets, a slow fall is still a fall.
+    floor = course.constant or context.recent[-1].chance or course.start
+    if course.level > floor / limits.plateau and course.fall() > (1 - limits.plateau) * floor / 2:
         return None
     message = (
-        f"The loss does not fall: it was {number(first.loss or 0)} at step {first.step} and is {number(now.loss or 0)} "
-        f"at step {now.step}."
+        f"The loss does not fall: it began at {number(course.start)} and is {number(course.level)} at step "
+        f"{course.step}."
     )
-    evidence = {"first_loss": first.loss or 0.0, "loss": now.loss or 0.0}
+    evidence = {"first_loss": course.start, "loss": course.level}
+    if course.constant is not None:
+        message += f" A constant prediction, which ignores the input, gets {number(course.constant)}."
+        evidence["constant_loss"] = course.constant
     if left_out := not_updated(context.record):
         message += f" The optimizer does not hold the weights of {layers_listed(left_out)}."
         return Finding("plateau", "warning", "code", message, left_out, evidence=evidence, advice=(REBUILD,))

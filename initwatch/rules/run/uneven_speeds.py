@@ -8,7 +8,6 @@ from initwatch.findings import Advice, Finding, Severity
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layer, layers_of, number
 from initwatch.rules.rule import Rank, Rule
-from initwatch.rules.run.plateau import is_stuck
 from initwatch.rules.thresholds import FEWEST_IN_A_TREND
 
 EVEN_OUT = Advice(
@@ -38,7 +37,7 @@ def check(context: RuleContext) -> Finding | None:
         f"the trunk's {len(trunk)} layers by about {number(typical)}. In effect they are frozen."
     )
     evidence = {"fastest_update_ratio": speeds[fastest], "median_update_ratio": typical}
-    severity: Severity = "warning" if is_stuck(context) else "info"
+    severity: Severity = "warning" if context.is_stalled else "info"
     return Finding("uneven-speeds", severity, "unknown", message, slow, evidence=evidence, advice=(EVEN_OUT,))
 
 

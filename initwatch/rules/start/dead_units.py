@@ -6,7 +6,7 @@ from initwatch.dataflow import Node
 from initwatch.findings import Finding
 from initwatch.planning.plans import LARGER, LEVEL_ENOUGH, Remedy
 from initwatch.rules.context import RuleContext
-from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of
+from initwatch.rules.phrases import layer, layers_of
 from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.thresholds import FEWEST_DEAD_VALUES
 
@@ -37,31 +37,8 @@ def at_start(context: RuleContext) -> Finding | None:
     return Finding("dead-units", "warning", "init", message, layers, evidence={"dead_fraction": share})
 
 
-def in_mid_run(context: RuleContext) -> Finding | None:
-    graph, layers = context.first_graph, context.record.layers
-    dead = {name: stats.dead_fraction or 0.0 for name, stats in layers.items()}
-    dead = {name: share for name, share in dead.items() if share >= context.limits.dead}
-    if graph is None or not dead:
-        return None
-    nodes = [
-        node
-        for node in graph.nodes
-        if node.dead is not None and node.dead < context.limits.dead and node.size >= FEWEST_DEAD_VALUES and node.inputs
-        if node.layer in dead or graph.nodes[node.inputs[0]].layer in dead
-    ]
-    if not graph.blocks(nodes) or context.is_solved:
-        return None
-    name, cause = next(iter(dead)), context.blame_for_damage()
-    message = f"Dead units: {dead[name]:.0%} of {layer(name)} has died since the start. {damage_reason(cause)}"
-    evidence = {"dead_fraction": dead[name], "largest_update": context.peak_update}
-    return Finding("dead-units", "warning", cause, message, tuple(dead), evidence=evidence, advice=damage_advice(cause))
-
-
 def remedy(context: RuleContext) -> Remedy:
     return Remedy(LARGER, rest_gain=LEVEL_ENOUGH)
 
 
-RULES = (
-    Rule("dead-units", at_start, "start", Rank.START + 40, leads_to=("stall",), remedy=remedy),
-    Rule("dead-units", in_mid_run, "later", Rank.SYMPTOM + 50, symptom_of="stall", leads_to=("stall",)),
-)
+RULES = (Rule("dead-units", at_start, "start", Rank.START + 40, leads_to=("stall",), remedy=remedy),)

@@ -10,10 +10,10 @@ from initwatch.analysis.gains import Chain
 from initwatch.analysis.graph import Stage
 from initwatch.findings import Advice, Finding
 from initwatch.planning.plans import LEVEL_ENOUGH, SMALLER, Remedy
-from initwatch.rules.context import RuleContext, StepDigest
-from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, number, typical_stage
+from initwatch.rules.context import RuleContext
+from initwatch.rules.phrases import layer, layers_of, number, typical_stage
 from initwatch.rules.rule import Rank, Rule
-from initwatch.rules.thresholds import LOSS_LAG, SMALLEST_LOSS, SOUND_NORM_GAIN, SOUND_SCALE
+from initwatch.rules.thresholds import SOUND_NORM_GAIN, SOUND_SCALE
 
 ADD_SKIPS = Advice(
     "add-skip-connections",
@@ -25,30 +25,6 @@ ADD_SKIPS = Advice(
 def at_start(context: RuleContext) -> Finding | None:
     findings = (check(context, trunk) for trunk in context.graph.trunks for check in (_forward, _backward))
     return next(filter(None, findings), None)
-
-
-def in_mid_run(context: RuleContext) -> Finding | None:
-    """A spike that the run recovers from is no alarm, so it must last."""
-    first, limit = context.opening[0], context.limits.blow_up
-    growth = [_growth(first, digest) for digest in context.recent[-2:]]
-    if not (min(growth) > limit or growth[-1] > limit**2):
-        return None
-    now, cause = context.recent[-1], context.blame_for_damage()
-    layers = tuple(name for name, stats in context.record.layers.items() if stats.activation_std == now.largest_std)
-    message = (
-        f"Exploding activations: {layer(layers[0])} has std {number(now.largest_std or 0)}, where the largest at step "
-        f"{first.step} was {number(first.largest_std or 0)}, and the loss has grown with it. {damage_reason(cause)}"
-    )
-    evidence = {"growth": growth[-1], "largest_update": context.peak_update}
-    return Finding("exploding", "error", cause, message, layers[:1], evidence=evidence, advice=damage_advice(cause))
-
-
-def _growth(first: StepDigest, now: StepDigest) -> float:
-    if now.loss is not None and first.loss is not None:
-        loss = now.loss / max(abs(first.loss), now.chance or 0.0, SMALLEST_LOSS)
-    else:
-        loss = (now.output_gradient or 0.0) / (first.output_gradient or math.inf)
-    return min((now.largest_std or 0.0) / max(first.largest_std or math.inf, 1.0), loss * LOSS_LAG)
 
 
 def _is_most_of(factor: float, product: float) -> bool:
@@ -132,7 +108,4 @@ def remedy(context: RuleContext) -> Remedy:
     return Remedy(SMALLER, shrinks_branches=True, rest_gain=LEVEL_ENOUGH)
 
 
-RULES = (
-    Rule("exploding", at_start, "start", Rank.START, remedy=remedy),
-    Rule("exploding", in_mid_run, "later", Rank.SYMPTOM + 10, symptom_of="blow-up"),
-)
+RULES = (Rule("exploding", at_start, "start", Rank.START, remedy=remedy),)

@@ -10,7 +10,7 @@ from initwatch.findings import Finding
 from initwatch.planning.plans import LARGER, LEVEL_ENOUGH, Remedy
 from initwatch.planning.schemes import Schemes
 from initwatch.rules.context import RuleContext, first_trunk_layer
-from initwatch.rules.phrases import damage_advice, damage_reason, layer, layers_of, listed, number, typical_stage
+from initwatch.rules.phrases import layer, layers_of, listed, number, typical_stage
 from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.start.dead_units import dead_nodes
 from initwatch.rules.thresholds import FEWEST_IN_A_TREND, ROUNDING_FLOOR
@@ -62,22 +62,6 @@ def fades(chain: Chain, context: RuleContext) -> bool:
     return is_faint and chain.total < 1
 
 
-def in_mid_run(context: RuleContext) -> Finding | None:
-    ratios, limit = [digest.first_ratio for digest in context.recent[-FEWEST_IN_A_TREND:]], context.limits.faded
-    was_open = not context.is_fresh or any((digest.first_ratio or 0) > limit for digest in context.opening)
-    has_faded = len(ratios) == FEWEST_IN_A_TREND and all(r is not None and r < limit for r in ratios)
-    if not (was_open and has_faded) or context.is_solved:
-        return None
-    name, cause = first_trunk_layer(context.first_graph, context.record.layers) or "", context.blame_for_damage()
-    share = ratios[-1] or 0.0
-    message = f"Vanishing gradients: {layer(name)} gets {number(share)} of the last layer's gradient. "
-    evidence = {"grad_norm_ratio": share}
-    advice = damage_advice(cause)
-    return Finding(
-        "vanishing", "warning", cause, message + damage_reason(cause), (name,), evidence=evidence, advice=advice
-    )
-
-
 def _fading(context: RuleContext, trunk: list[Stage], chain: Chain, *, is_forward: bool) -> Finding:
     shrinking = chain.driving()
     what = "signal" if is_forward else "gradient"
@@ -103,7 +87,4 @@ def remedy(context: RuleContext) -> Remedy:
     return Remedy(LARGER, list(map(Schemes(context.graph).edit, too_many)), rest_gain=LEVEL_ENOUGH)
 
 
-RULES = (
-    Rule("vanishing", at_start, "start", Rank.START + 5, leads_to=("stall",), remedy=remedy),
-    Rule("vanishing", in_mid_run, "later", Rank.SYMPTOM + 30, symptom_of="stall", leads_to=("stall",)),
-)
+RULES = (Rule("vanishing", at_start, "start", Rank.START + 5, leads_to=("stall",), remedy=remedy),)

@@ -27,3 +27,19 @@ class RunThresholds:
     """Of the first loss. Below it, small gradients and small updates mean success."""
     uneven_speeds: float = 1e5
     """Between the fastest layer and the trunk's median. Sound runs span up to 1e3."""
+    recovery_steps: int = 100
+    """A healthy run is over a bad batch, or a change of task, within some tens of steps."""
+    had_learnt: float = 0.3
+    """Of an untrained model's loss. A run that got this far below it, and is back, has lost something."""
+    runaway: float = 1e3
+    """Over the first loss, or over 1. A likelihood may end some tens of times below zero."""
+    runaway_unsteady: float = 1e6
+    """The losses of reinforcement learning grow with the returns, and their squares, by up to 1e5."""
+    collapsed: float = 0.03
+    """The share of the output that differs between samples. Sound outputs have about a half."""
+    collapsed_since_start: float = 0.2
+    """A deep network may start with little more than that, and grow out of it."""
+    attention_score: float = 1e3
+    """The loss suffers from here on, and runs diverge from 1e4 (arXiv 2309.14322)."""
+    logit_drift: float = 100.0
+    """bfloat16 has steps of 0.5 here, so probabilities are off by a quarter."""
