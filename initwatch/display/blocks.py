@@ -12,7 +12,7 @@ from functools import lru_cache
 from initwatch.records import BLOCK_MARK
 
 STREAM = "residual stream"
-OUTSIDE = "outside the blocks"
+OUTSIDE = "other layers"
 FEWEST_ROLES = 3
 """With fewer, as in a Linear and its activation, a single line reads better."""
 MOST_ROLES = 32

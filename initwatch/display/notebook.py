@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from initwatch.display import markup, views
 from initwatch.display.page import embedded_panel, fragment
+from initwatch.display.profile import Profiled
 from initwatch.display.text import touched_tensors
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ def _display(diagnosis: str, findings: Sequence[Finding], reports: Mapping[str, 
     axis = list(next(iter(reports.values())).layers)
     if not axis:
         return fragment(diagnosis, interactive=False)
-    view = views.step_view(reports, axis)
-    panel = markup.panel_html(diagnosis, view.pop("table"), heat_maps=False)
-    return fragment(embedded_panel(panel, {"overview": views.overview(findings, axis, [0]), "steps": {0: view}}))
+    runs = [Profiled(label, report, colour) for colour, (label, report) in enumerate(reports.items())]
+    view = views.step_view(runs, axis)
+    panel = markup.panel_html("", diagnosis, view.pop("table"), timeline=False, heat_map=False)
+    overview = views.overview(findings, axis, [view["step"]]) | {"opensAt": None}
+    return fragment(embedded_panel(panel, {"overview": overview, "steps": [view]}))

@@ -9,13 +9,19 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
 from initwatch.display.markup import escape
+from initwatch.display.plots import figure_data
 
 
 def asset(name: str) -> str:
     return (files("initwatch.display") / "static" / name).read_text(encoding="utf-8")
+
+
+def panel_script() -> str:
+    return "\n".join(map(asset, ("plot.js", "table.js", "panel.js")))
 
 
 @cache
@@ -24,9 +30,13 @@ def plotly_gzip() -> bytes:
 
 
 def embedded_panel(panel: str, views: dict[str, Any]) -> str:
-    """`views` has the `overview`, and may have `steps` (step views, by step) and `heat` (heat maps, by figure)."""
+    """`views` has the `overview` and, as needed, `timeline`, `steps` (a list) and `heat` (by statistic)."""
     packed = gzip.compress(json.dumps(views).encode(), compresslevel=3, mtime=0)
     return f'<div data-initwatch-views="{base64.b64encode(packed).decode()}">{panel}</div>'
+
+
+def embedded_figure(figure: Figure) -> str:
+    return embedded_panel("", {"figure": figure_data(figure)})
 
 
 def fragment(body: str, *, interactive: bool = True) -> str:
@@ -35,7 +45,7 @@ def fragment(body: str, *, interactive: bool = True) -> str:
     if not interactive:
         return markup
     plotly = base64.b64encode(plotly_gzip()).decode()
-    return f'{markup}<script>{{\n{asset("panel.js")}\n{asset("embed.js")}\nmountAll("{plotly}");\n}}</script>'
+    return f'{markup}<script>{{\n{panel_script()}\n{asset("embed.js")}\nmountAll("{plotly}");\n}}</script>'
 
 
 def document(title: str, body: str) -> str:

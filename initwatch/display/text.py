@@ -24,6 +24,7 @@ TITLES = {
     "saturated_fraction": "Saturated",
 }
 FRACTIONS = ("dead_fraction", "saturated_fraction")
+LONGEST_TITLE = 48
 
 
 def statistic_text(statistic: str, value: float | None) -> str:
@@ -40,6 +41,16 @@ def named_layers(finding: Finding) -> list[str]:
 
 def marked_layers(findings: Sequence[Finding]) -> set[str]:
     return {name for finding in findings if finding.is_active for name in named_layers(finding)}
+
+
+def finding_title(finding: Finding) -> tuple[str, str]:
+    """The words before the message's colon, or else the rule's name, and the rest of the message."""
+    title, colon, rest = finding.message.partition(": ")
+    if not colon or len(title) > LONGEST_TITLE:
+        return finding.rule, finding.message
+    if (word := rest.split(" ")[0]).isalpha() and word not in finding.layers:
+        rest = rest[0].upper() + rest[1:]
+    return title, rest
 
 
 def active_alarms(findings: Sequence[Finding]) -> list[Finding]:

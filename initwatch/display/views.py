@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from plotly.graph_objects import Figure
-
-from initwatch.diagnosis import Diagnosis
-from initwatch.display.figures import depth_profile
+from initwatch.display.blocks import depths
 from initwatch.display.markup import PROFILES, table_html
+from initwatch.display.plots import figure_data
+from initwatch.display.profile import Profiled, depth_profile
 from initwatch.display.text import active_alarms, named_layers, provenance
 from initwatch.findings import Finding
 
@@ -19,44 +17,47 @@ BRIDGED_GAP = 2  # the norm and the activation between two weight layers
 
 
 def overview(findings: Sequence[Finding], axis: Sequence[str], steps: Sequence[int]) -> dict[str, Any]:
-    """What does not depend on the chosen step. `axis` is the order in which the figures place the layers."""
-    position = {name: index for index, name in enumerate(axis)}
-    highlights = []
-    for finding in findings:
-        positions = sorted({position[name] for name in finding.layers or named_layers(finding) if name in position})
-        highlights.append(
-            {
-                "key": f"{finding.rule} {finding.step} {finding.rank}",
-                "step": finding.step,
-                "positions": positions,
-                "spans": _spans(positions, max(len(axis) // MAX_SPANS, BRIDGED_GAP)),
-            }
-        )
+    """What does not depend on the chosen step. `axis` has the layers in the order of the table and the profiles."""
+    placed, row = depths(tuple(axis)), {name: index for index, name in enumerate(axis)}
+    gap = 0 if placed.stacks else max(len(axis) // MAX_SPANS, BRIDGED_GAP)
+    highlights = [
+        {
+            "key": finding_key(finding),
+            "step": finding.step,
+            "rows": _positions(finding, row),
+            "spans": spans(finding, placed.position, gap),
+        }
+        for finding in findings
+    ]
     alarms = active_alarms(findings)
-    return {"steps": list(steps), "findings": highlights, "lead": findings.index(alarms[0]) if alarms else None}
+    return {"steps": list(steps), "findings": highlights, "opensAt": alarms[0].step if alarms else None}
 
 
-def step_view(reports: Mapping[str, Diagnosis], axis: Sequence[str]) -> dict[str, Any]:
-    """The profiles of all `reports`, by label, and the table of the first."""
-    first = next(iter(reports.values()))
-    runs = {label: report.layers for label, report in reports.items()}
+def step_view(runs: Sequence[Profiled], axis: Sequence[str]) -> dict[str, Any]:
+    """The profiles of all `runs`, and the table of the first."""
+    first = runs[0].report
     return {
-        "profiles": {figure: figure_data(depth_profile(figure, axis, runs)) for figure in PROFILES},
+        "step": first.step or 0,
+        "profiles": {statistic: figure_data(depth_profile(statistic, axis, runs)) for statistic in PROFILES},
         "table": table_html(first, axis),
         "provenance": " ".join(provenance(first)),
     }
 
 
-def figure_data(figure: Figure) -> dict[str, Any]:
-    return json.loads(figure.to_json())
+def finding_key(finding: Finding) -> str:
+    return f"{finding.rule}@{finding.step}" + ("" if finding.rank is None else f"@{finding.rank}")
 
 
-def _spans(positions: Sequence[int], bridged_gap: int) -> list[list[int]]:
-    """First and last of each stretch. Small gaps are bridged, as stripes are hard on the eye and slow to draw."""
-    spans: list[list[int]] = []
-    for position in positions:
-        if spans and position - spans[-1][1] <= bridged_gap + 1:
-            spans[-1][1] = position
+def spans(finding: Finding, position: Mapping[str, int], bridged_gap: int) -> list[list[int]]:
+    """First and last of each stretch of the finding's layers. Gaps are bridged, as stripes are hard on the eye."""
+    stretches: list[list[int]] = []
+    for place in _positions(finding, position):
+        if stretches and place - stretches[-1][1] <= bridged_gap + 1:
+            stretches[-1][1] = place
         else:
-            spans.append([position, position])
-    return spans
+            stretches.append([place, place])
+    return stretches
+
+
+def _positions(finding: Finding, position: Mapping[str, int]) -> list[int]:
+    return sorted({position[name] for name in finding.layers or named_layers(finding) if name in position})

@@ -14,12 +14,13 @@ from werkzeug import Request, Response
 from werkzeug.exceptions import BadRequest, HTTPException, NotFound
 
 from initwatch.display import markup, page
-from initwatch.display.text import active_alarms
+from initwatch.display.plots import run_line
 from initwatch.records import STATISTICS
 from initwatch.tensorboard import run_views
 from initwatch.tensorboard.format import PLUGIN, to_json
 from initwatch.tensorboard.reader import LogDirectory
 from initwatch.tensorboard.run import Run
+from initwatch.tensorboard.sweep import sweep_html
 from initwatch.wording import printable
 
 SCRIPT = "text/javascript"
@@ -34,6 +35,7 @@ class InitWatchPlugin(TBPlugin):
     def __init__(self, context: TBContext) -> None:
         self._directories = _directories(context.logdir, context.flags.logdir_spec)
         self._runs: dict[str, Run] = {}
+        self._colours: dict[str, int] = {}
         self._lock = threading.Lock()
 
     def is_active(self) -> bool:
@@ -43,14 +45,24 @@ class InitWatchPlugin(TBPlugin):
         return FrontendMetadata(es_module_path="/index.js", tab_name="initwatch", disable_reload=True)
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        own = files("initwatch.tensorboard") / "static"
+        def own(name: str) -> str:
+            return (files("initwatch.tensorboard") / "static" / name).read_text(encoding="utf-8")
+
+        body = own("body.html").format(runs=markup.table_frame_html("runs"), panel=markup.panel_html())
         texts = {
-            "/index.js": ((own / "index.js").read_text(encoding="utf-8"), SCRIPT),
-            "/panel.js": (page.asset("panel.js"), SCRIPT),
-            "/style.css": (page.asset("style.css") + (own / "tab.css").read_text(encoding="utf-8"), "text/css"),
-            "/body": ((own / "body.html").read_text(encoding="utf-8").format(panel=markup.panel_html()), "text/plain"),
+            "/index.js": (own("index.js"), SCRIPT),
+            "/address.js": (own("address.js"), SCRIPT),
+            "/panel.js": (page.panel_script(), SCRIPT),
+            "/style.css": (page.asset("style.css") + own("tab.css"), "text/css"),
+            "/body": (body, "text/plain"),
         }
-        views = {"/runs": self._listing, "/overview": self._overview, "/step": self._step, "/heat": self._heat}
+        views = {
+            "/runs": self._listing,
+            "/overview": self._overview,
+            "/timeline": self._timeline,
+            "/step": self._step,
+            "/heat": self._heat,
+        }
         return {
             **{route: _text_app(*content) for route, content in texts.items()},
             **{route: self._json_app(view) for route, view in views.items()},
@@ -73,47 +85,54 @@ class InitWatchPlugin(TBPlugin):
 
     def _refresh(self) -> None:
         self._runs = {printable(name): run for source in self._directories for name, run in source.runs().items()}
+        # In the order of their first start, so that neither a new run nor a restart changes a run's colour.
+        for name in sorted(self._runs, key=lambda name: self._runs[name].first_started_at):
+            self._colours.setdefault(name, len(self._colours))
 
-    def _run(self, name: str) -> Run:
-        if name not in self._runs:
+    def _shown(self, request: Request) -> run_views.Shown:
+        """The request's runs: the chosen one, and then those overlaid on it."""
+        names = request.args.getlist("run")
+        if not names:
+            raise BadRequest("`run` must name a run.")
+        if not self._runs.keys() >= set(names):
             self._refresh()
-        if name not in self._runs:
+        for name in set(names) - self._runs.keys():
             raise NotFound(f"There is no run named {name!r}.")
-        return self._runs[name]
+        return {self._runs[name]: self._colours[name] for name in names}
 
-    def _listing(self, request: Request) -> list[dict[str, Any]]:
+    def _listing(self, request: Request) -> dict[str, Any]:
         self._refresh()
-        listing = []
-        for name, run in self._runs.items():
-            status = markup.status(run.findings, bool(run.layer_names) and run.is_complete)
-            rules = ", ".join(dict.fromkeys(printable(alarm.rule) for alarm in active_alarms(run.findings)))
-            listing.append(
-                {
-                    "name": name,
-                    "status": status,
-                    "sign": markup.SIGNS[status],
-                    "summary": rules
-                    or ("incomplete" if not run.is_complete else "no alarm" if run.layer_names else "no data"),
-                    "started": run.started_at,
-                    "revision": run.revision,
-                }
-            )
-        return listing
+        runs = [
+            {
+                "name": name,
+                "colour": run_line(self._colours[name])["color"],
+                "started": run.started_at,
+                "revision": run.revision,
+            }
+            for name, run in self._runs.items()
+        ]
+        return {
+            "runs": runs,
+            "table": sweep_html({run: self._colours[name] for name, run in self._runs.items()}, choosable=True),
+        }
 
     def _overview(self, request: Request) -> dict[str, Any]:
-        return run_views.overview(self._run(request.args["run"]))
+        return run_views.overview(next(iter(self._shown(request))))
+
+    def _timeline(self, request: Request) -> dict[str, Any]:
+        window = request.args.getlist("window", type=float)
+        return run_views.timeline_view(self._shown(request), (min(window), max(window)) if window else None)
 
     def _step(self, request: Request) -> dict[str, Any]:
         step = request.args.get("step", type=int)
         if step is None:
             raise BadRequest("`step` must be an integer.")
-        others = [self._run(name) for name in request.args.getlist("overlay")]
-        return run_views.step_view(self._run(request.args["run"]), step, others)
+        return run_views.step_view(self._shown(request), step)
 
     def _heat(self, request: Request) -> dict[str, Any]:
-        if request.args.get("figure") not in STATISTICS:
-            raise BadRequest(f"`figure` must be one of {', '.join(STATISTICS)}.")
-        return run_views.heat_view(self._run(request.args["run"]), request.args["figure"])
+        if request.args.get("statistic") not in STATISTICS:
+            raise BadRequest(f"`statistic` must be one of {', '.join(STATISTICS)}.")
+        return run_views.heat_view(next(iter(self._shown(request))), request.args["statistic"])
 
 
 def _text_app(text: str, content_type: str) -> Any:
@@ -122,6 +141,6 @@ def _text_app(text: str, content_type: str) -> Any:
 
 def _directories(logdir: str, logdir_spec: str) -> list[LogDirectory]:
     if logdir:
-        return [LogDirectory(logdir)]
+        return [LogDirectory(logdir, names_root=True)]
     matches = {item: NAMED_PATH.fullmatch(item) for item in logdir_spec.split(",") if item}
     return [LogDirectory(match[2], match[1]) if match else LogDirectory(item, item) for item, match in matches.items()]

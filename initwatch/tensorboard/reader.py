@@ -26,8 +26,9 @@ def read(log_dir: str | os.PathLike[str]) -> dict[str, Run]:
 class LogDirectory:
     """A path or an fsspec URL. It remembers how far it has read, so asking again is cheap."""
 
-    def __init__(self, location: str | os.PathLike[str], prefix: str = "") -> None:
-        self._prefix = prefix
+    def __init__(self, location: str | os.PathLike[str], prefix: str = "", *, names_root: bool = False) -> None:
+        """With `names_root`, a run in the directory itself takes the directory's name, and not `.`."""
+        self._prefix, self._names_root = prefix, names_root
         self._location = location = os.fspath(location)
         if "://" in location:
             self._filesystem, root = url_to_fs(location)
@@ -61,6 +62,9 @@ class LogDirectory:
             if file.is_ours:
                 name = "." if self._root in sizes else posixpath.relpath(posixpath.dirname(path), self._root)
                 by_run[(self._prefix or name) if name == "." else posixpath.join(self._prefix, name)].append(file)
+        own_name = posixpath.basename(self._root.rstrip("/"))
+        if self._names_root and "." in by_run and own_name:
+            by_run[own_name + "/" * (own_name in by_run)] = by_run.pop(".")
         self._runs = {name: self._current(name, by_run[name]) for name in sorted(by_run)}
         return self._runs
 

@@ -30,7 +30,7 @@ class Run:
         """The loss and the learning rate of every step."""
         self._located: dict[int, tuple[EventFile, Entry]] = {}
         files = sorted(files, key=lambda file: (file.opened_at, file.path))
-        self.started_at = max(file.opened_at for file in files)
+        self.first_started_at, self.started_at = files[0].opened_at, files[-1].opened_at
         flawed: list[EventFile] = []
         for file in files:
             if file.last_step >= 0 or file.findings:
@@ -100,6 +100,21 @@ class Run:
             if not record.detailed and self.detailed_steps and self.detailed_steps[0] < record.step:
                 detailed = self.record(last_by(self.detailed_steps, record.step))
         return Report.of(record, detailed, self.findings, self.notes, is_complete=self.is_complete)
+
+    @cached_property
+    def last_loss(self) -> float | None:
+        known = np.flatnonzero(self.points["has_loss"])
+        return float(self.points["loss"][known[-1]]) if len(known) else None
+
+    @cached_property
+    def went_non_finite(self) -> bool:
+        rules = {fault.rule for finding in self.findings for fault in (finding, *finding.consequences)}
+        return "non-finite" in rules or not np.isfinite(self.points["loss"][self.points["has_loss"]]).all()
+
+    def summary(self) -> Report:
+        """A report with the run's verdict and no statistics, for which no file is read."""
+        layers = dict.fromkeys(self.layer_names, LayerStats())
+        return Report(layers, self.findings, notes=self.notes, is_complete=self.is_complete)
 
     def history(self, statistic: str, steps: Sequence[int], names: Sequence[str]) -> StatisticArrays:
         """One statistic, with a row for each of `names` and a column for each of `steps`."""

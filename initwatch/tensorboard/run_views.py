@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from initwatch.display import markup, views
-from initwatch.display.figures import heat_map
+from initwatch.display.blocks import depths
+from initwatch.display.heat_map import heat_map
+from initwatch.display.plots import figure_data
+from initwatch.display.profile import Profiled
+from initwatch.display.timeline import Curve, timeline
 from initwatch.records import SECONDARY_STATISTICS
 from initwatch.tensorboard.run import Run
 
@@ -16,26 +18,42 @@ SLIDER_STEPS = 2500
 HEAT_COLUMNS = range(16, 401)
 HEAT_CELLS = 100_000
 
-
-def overview(run: Run) -> dict[str, Any]:
-    steps = run.sample(run.recorded_steps, SLIDER_STEPS)
-    return views.overview(run.findings, run.layer_names, steps) | {"diagnosis": markup.diagnosis_html(run.report())}
+Shown = Mapping[Run, int]
+"""A run and then those that are overlaid on it, each with the index of its colour."""
 
 
-def step_view(run: Run, step: int, others: Sequence[Run] = ()) -> dict[str, Any]:
-    reports = {}
-    for member in (run, *others):
-        report = member.report(step)
-        reports[member.name if report.step in (step, None) else f"{member.name} (step {report.step})"] = report
-    return views.step_view(reports, run.layer_names)
+def overview(run: Run, steps: int = SLIDER_STEPS) -> dict[str, Any]:
+    report = run.report()
+    view = views.overview(run.findings, run.layer_names, run.sample(run.recorded_steps, steps))
+    return view | {"verdict": markup.verdict_html(report), "findings_html": markup.findings_html(report)}
 
 
-def heat_view(run: Run, figure: str, cells: int = HEAT_CELLS) -> dict[str, Any]:
+def step_view(runs: Shown, step: int) -> dict[str, Any]:
+    profiled: list[Profiled] = []
+    for run, colour in runs.items():
+        report = run.report(step)
+        is_level = not profiled or report.step in (profiled[0].report.step, None)
+        profiled.append(Profiled(run.name if is_level else f"{run.name} (step {report.step})", report, colour))
+    return views.step_view(profiled, next(iter(runs)).layer_names)
+
+
+def timeline_view(runs: Shown, window: tuple[float, float] | None = None) -> dict[str, Any]:
+    curves = [Curve(run.name, run.points, colour) for run, colour in runs.items()]
+    return {"figure": figure_data(timeline(curves, next(iter(runs)).findings, window))}
+
+
+def heat_view(run: Run, statistic: str, cells: int = HEAT_CELLS) -> dict[str, Any]:
     columns = min(max(cells // max(len(run.layer_names), 1), HEAT_COLUMNS[0]), HEAT_COLUMNS[-1])
-    steps = run.sample((figure in SECONDARY_STATISTICS and run.detailed_steps) or run.recorded_steps, columns)
-    history = run.history(figure, steps, run.layer_names)
-    rows = np.flatnonzero(history.measured.any(axis=1))  # an activation has no weight gradient, for one
-    picture = heat_map(
-        figure, [run.layer_names[row] for row in rows], steps, history.values[rows], history.measured[rows]
-    )
-    return {"steps": steps, "positions": rows.tolist(), "figure": views.figure_data(picture)}
+    steps = run.sample((statistic in SECONDARY_STATISTICS and run.detailed_steps) or run.recorded_steps, columns)
+    roles = depths(tuple(run.layer_names)).by_role()
+    names = [name for members in roles.values() for name in members]
+    history = run.history(statistic, steps, names)
+    kept = history.measured.any(axis=1)  # an activation has no weight gradient, for one
+    row = {name: index for index, name in enumerate(name for name, has in zip(names, kept, strict=True) if has)}
+    groups = {role: own for role, members in roles.items() if (own := [name for name in members if name in row])}
+    gap = max(len(row) // 100, views.BRIDGED_GAP if len(groups) == 1 else 0)
+    return {
+        "steps": steps if row else [],
+        "spans": {views.finding_key(finding): views.spans(finding, row, gap) for finding in run.findings},
+        "figure": figure_data(heat_map(statistic, groups, steps, history.values[kept], history.measured[kept])),
+    }

@@ -1,4 +1,4 @@
-"""The summaries that TensorBoard's stock tabs show: scalars, their overlay, text and histograms."""
+"""The summaries that TensorBoard's stock tabs show: scalars, custom scalars, text and histograms."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from initwatch.wording import layer_label, printable
 CHARTED_STATISTICS = ("activation_std", "grad_norm_ratio", "weight_grad_norm")
 MAX_CHARTED_LAYERS = 100
 HISTOGRAM_BUCKETS = 30
+MEDIAN_TAG = "initwatch.median"
 
 _COLUMNS = [STATISTICS.index(statistic) for statistic in CHARTED_STATISTICS]
 
@@ -72,12 +73,23 @@ def strings(tag: str, plugin: str, *items: bytes) -> Summary:
     return summary
 
 
-def overlay_layout() -> Summary:
-    """For the Custom Scalars tab: a chart per statistic, with a line per layer."""
+def median_layer(statistics: StatisticArrays, layers: int) -> dict[str, float]:
+    """The median of each charted statistic's finite values in the first `layers` rows, by tag."""
+    columns = (np.sort(column[np.isfinite(column)]) for column in statistics.values[:layers, _COLUMNS].T)
+    return {
+        f"{MEDIAN_TAG}/{statistic}": float(values[len(values) // 2])
+        for statistic, values in zip(CHARTED_STATISTICS, columns, strict=True)
+        if len(values)
+    }
+
+
+def custom_scalars_layout() -> Summary:
+    """A chart per statistic, with one line for a run: that tab draws all the lines of a run in the same colour."""
     layout = layout_pb2.Layout()
     category = layout.category.add(title="initwatch")
     for statistic in CHARTED_STATISTICS:
-        category.chart.add(title=TITLES[statistic]).multiline.tag.append(rf"^initwatch\.{statistic}/")
+        chart = category.chart.add(title=f"{TITLES[statistic]} of the median layer")
+        chart.multiline.tag.append(f"^{MEDIAN_TAG}/{statistic}$")
     return strings("custom_scalars__config__", "custom_scalars", layout.SerializeToString())
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,7 +28,8 @@ from initwatch.tensorboard.format import (
     frame,
     to_json,
 )
-from initwatch.tensorboard.sink import open_sink
+from initwatch.tensorboard.purge import repeat_purged_summaries
+from initwatch.tensorboard.sink import LocalSink, open_sink
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -51,7 +54,7 @@ class EventWriter:
         header = _data(HEADER, start_step, to_json({"version": VERSION, "statistics": STATISTICS}))
         self._sink = open_sink(log_dir)
         try:
-            self._write(opening, restart, header, _event(start_step, summaries.overlay_layout()))
+            self._write(opening, restart, header, _event(start_step, summaries.custom_scalars_layout()))
         except OSError:
             self.abandon()
             raise
@@ -68,7 +71,7 @@ class EventWriter:
         facts = {name: getattr(record, name) for name in ("detailed", "replayed", "loss", "grad_norm")}
         charts = _event(record.step)
         charts.summary.MergeFromString(self._scalars.serialise(statistics))
-        for tag, value in scalars.items():
+        for tag, value in {**scalars, **summaries.median_layer(statistics, len(record.layers))}.items():
             charts.summary.value.add(tag=tag, simple_value=value)
         self._write(*events, _data(RECORD, record.step, to_json(facts), *statistics.encode()), charts)
 
@@ -87,6 +90,9 @@ class EventWriter:
         self._sink.close()
         if self._users_writer is not None:
             self._users_writer.flush()
+        if isinstance(self._sink, LocalSink):
+            with suppress(OSError):  # the log itself is whole
+                repeat_purged_summaries(Path(self._sink.path).parent)
 
     def abandon(self) -> None:
         """Give up after an error, leaving a mark that tells readers so."""

@@ -49,7 +49,8 @@ def open_tab(page, url):
 
 
 def wait_until_drawn(frame):
-    parts = ["[data-part=heat] .hm image", "[data-profile=grad_norm_ratio] .scatterlayer .trace", "tbody tr"]
+    lines = (f"{plot} .scatterlayer .trace" for plot in ("[data-part=timeline]", "[data-profile=grad_norm_ratio]"))
+    parts = [*lines, "[data-part=heat] .hm image", ".iw-layers tbody tr"]
     frame.wait_for_function("(parts) => parts.every((part) => document.querySelector(part))", arg=parts)
 
 

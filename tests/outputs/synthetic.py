@@ -4,7 +4,8 @@ import math
 import random
 
 from initwatch import Advice, Finding, LayerStats, StepRecord
-from initwatch.tensorboard.writer import EventWriter
+from initwatch.logbook import Logbook
+from initwatch.records import StepPoint
 
 HE = (
     "for module in model.modules():\n"
@@ -61,13 +62,21 @@ def vanishing(layers, **fields):
     return Finding(**defaults | fields)
 
 
-def write_run(log_dir, layers, steps, fade=1.0, findings=None):
-    """Unless told its findings, a run has the vanishing one if it fades, and none if it does not."""
+def falling(step):
+    return 2 / (1 + step / 100)
+
+
+def write_run(log_dir, layers, steps, fade=1.0, findings=None, loss=falling, recorded=None):
+    """Unless told its findings, a run has the vanishing one if it fades, and none if it does not.
+
+    `recorded` gives a step's record, or None. By default every step has one.
+    """
     if findings is None:
         findings = [vanishing(layers[: len(layers) * 2 // 3])] if fade < 1 else []
-    writer = EventWriter(str(log_dir), start_step=steps[0])
+    book = Logbook(log_dir, None, steps[0], print, writes=True)
+    book.write_verdict(findings, [], is_complete=True)
     for step in steps:
-        writer.write_step(record(step, layers, fade), {"initwatch/alarms": len(findings)})
-        if step == steps[0]:
-            writer.write_findings(findings, step)
-    writer.close()
+        book.add_point(StepPoint(step, loss(step), (0.01,)))
+        if own := recorded(step) if recorded else record(step, layers, fade):
+            book.write_record(own, findings)
+    book.close()

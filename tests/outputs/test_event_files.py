@@ -19,6 +19,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 from torch.utils.tensorboard import SummaryWriter
 
 from initwatch import LayerStats, StepRecord
+from initwatch.findings import plain
 from initwatch.records import STATISTICS
 from initwatch.tensorboard import writer as writer_module
 from initwatch.tensorboard.reader import LogDirectory
@@ -61,6 +62,17 @@ def test_any_statistics_of_any_subset_of_layers_come_back_exactly(steps, loss):
 def test_the_sample_of_format_1_still_reads():
     report = read(SAMPLES / "format-1").report()
     assert report.to_dict() == json.loads((SAMPLES / "format-1.json").read_text()) | {"blocks": {}}
+
+
+def test_the_sample_of_format_2_still_reads():
+    run, expected = read(SAMPLES / "format-2"), json.loads((SAMPLES / "format-2.json").read_text())
+    assert {"report": run.report().to_dict(), "steps": plain(run.steps)} == expected
+
+
+def test_a_log_with_other_statistics_than_ours_is_read_by_their_names(monkeypatch):
+    monkeypatch.setattr(writer_module, "STATISTICS", ("unheard_of", "activation_mean", *STATISTICS[2:]))
+    write_run("run", ["a"], [0], recorded=lambda step: StepRecord(0, {"a": LayerStats(1.0, 2.0, 3.0)}))
+    assert read("run").record(0).layers == {"a": LayerStats(activation_mean=2.0, signal_std=3.0)}
 
 
 def test_a_newer_format_is_explained_and_never_shown_as_healthy(monkeypatch):
@@ -149,10 +161,12 @@ def test_stock_scalars_cover_a_small_model_and_a_sample_of_a_large_one():
         point = events.Scalars(f"initwatch.grad_norm_ratio/{name or '(model)'}")[1]
         assert point.value == pytest.approx(expected.grad_norm_ratio)
     layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
-    assert layout.category[0].chart[0].multiline.tag == [r"^initwatch\.activation_std/"]
+    assert layout.category[0].chart[0].multiline.tag == ["^initwatch.median/activation_std$"]
+    stds = sorted(stats.activation_std for stats in record(1, ["", *LAYERS]).layers.values())
+    assert events.Scalars("initwatch.median/activation_std")[1].value == pytest.approx(stds[3])
 
     write_run("large", names(1000), range(1))
-    charted = [tag.split("/")[1] for tag in stock("large").Tags()["scalars"] if "activation_std" in tag]
+    charted = [tag.split("/")[1] for tag in stock("large").Tags()["scalars"] if "activation_std/" in tag]
     assert len(charted) == 50 and (charted[0], charted[-1]) == (names(1000)[0], names(1000)[-1])
 
 
@@ -182,6 +196,19 @@ def test_a_url_is_written_and_read():
     assert read(url).recorded_steps == list(range(40)) and read(url).findings
     assert len(stock(url).Scalars("initwatch/alarms")) == 40
     fsspec.filesystem("memory").rm("outputs", recursive=True)
+
+
+@pytest.mark.parametrize("first_purge", [None, 0])
+def test_scalars_outlast_the_purges_of_the_users_own_writer(first_purge):
+    for purge, steps in ((first_purge, range(6)), (4, range(4, 9)), (7, range(7, 10))):
+        with SummaryWriter("run", purge_step=purge) as own:
+            for step in steps:
+                own.add_scalar("own", 1.0, step)
+            own.flush()
+            write_run("run", LAYERS, steps)
+    for tag in ("own", "initwatch/alarms", f"initwatch.activation_std/{LAYERS[0]}"):
+        assert [point.step for point in stock("run").Scalars(tag)] == list(range(10))
+    assert read("run").report().ok and read("run").recorded_steps == list(range(10))
 
 
 def test_a_users_writer_is_flushed_and_left_open():

@@ -2,65 +2,118 @@
 // A plain script and not a module, so that a notebook can inline it.
 globalThis.InitwatchPanel = class {
   highlight = { type: "rect", name: "finding", fillcolor: "#D55E00", line: { width: 0 } };
-  rowLimit = 100;
+  /** What the user chose: `step` (a number, or "last"), `finding`, `statistic`, `filter` and `sort`. */
+  choice = {};
+  done = {};
 
-  /** `source` has step(step) and heat(figure), which resolve to views, and `plotly`, if that is still loading. */
-  constructor(root, source, onError = console.error) {
-    Object.assign(this, { root, source, onError });
+  /**
+   * `source` has overview(), timeline(window), step(step) and heat(statistic), which resolve to views. It may have
+   * `identity` (of the run), `revision` (of its data), `plotly` (if that is still loading), onChoice() and onError().
+   */
+  constructor(root, source) {
+    Object.assign(this, { root, source });
     this.parts = Object.fromEntries([...root.querySelectorAll("[data-part]")].map((e) => [e.dataset.part, e]));
-    this.loadStep = this.serially(async () => {
-      const view = await source.step(this.step);
-      if (view.table && view.table !== this.table) this.replaceTable(view.table);
-      else this.arrangeTable();
-      this.parts.provenance.textContent = view.provenance ?? "";
-      this.profiles = view.profiles;
-      await this.drawProfiles();
+    const { slider, statistic, layers } = this.parts;
+    this.defaultStatistic = statistic?.value;
+    this.table = layers && new InitwatchTable(layers, (change) => this.choose(change));
+    slider.addEventListener("input", () => {
+      this.choose({ step: slider.value === slider.max ? "last" : this.overview.steps[slider.value] });
     });
-    this.loadHeat = this.serially(async () => {
-      if (!this.parts.heat) return;
-      this.heat = await source.heat(this.parts.figure.value);
-      await this.drawHeat();
-    });
-
-    const { slider, figure, filter, table } = this.parts;
-    slider.addEventListener("input", () => this.goTo(this.overview.steps[slider.value]));
-    figure?.addEventListener("change", this.loadHeat);
-    filter?.addEventListener("input", () => this.arrangeTable());
-    table?.addEventListener("scroll", () => this.scrolled(table));
+    statistic?.addEventListener("change", () => this.choose({ statistic: statistic.value }));
     root.addEventListener("click", ({ target }) => this.clicked(target));
   }
 
-  /** Shows a run. Given the same `identity` again, it keeps what the user chose. */
-  async show(overview, identity = "run") {
-    const previous = identity === this.identity ? this.overview : undefined;
-    const { steps, findings, diagnosis } = overview;
-    Object.assign(this, { overview, identity });
-    if (diagnosis) this.updateDiagnosis(diagnosis, Boolean(previous));
-    this.parts.measurements.hidden = !steps.length;
-    this.parts.stepper.hidden = steps.length < 2;
-    this.parts.slider.max = steps.length - 1;
+  choose(change) {
+    Object.assign(this.choice, change);
+    this.source.onChoice?.();
+    return this.render();
+  }
 
-    // It follows the run from its last step, unless a finding holds it there. A new lead finding takes over.
-    const lead = findings[overview.lead];
-    const leadIsNew = lead && lead.key !== previous?.findings[previous.lead]?.key;
-    if (!previous || leadIsNew) this.selectedKey = lead?.key;
-    const follows = !previous?.steps.length || (this.step === previous.steps.at(-1) && this.step !== this.selected?.step);
-    const step = leadIsNew ? lead.step : follows ? Infinity : this.step;
+  /** Brings the page up to date. One at a time, and once more if asked meanwhile: a dragged slider must not queue up. */
+  render() {
+    this.isOutdated = true;
+    return (this.rendering ??= (async () => {
+      while (this.isOutdated) {
+        this.isOutdated = false;
+        await this.update().catch(this.source.onError ?? console.error);
+      }
+      this.rendering = undefined;
+    })());
+  }
+
+  /** Runs `task` only if `inputs` differ from those with which it last succeeded, and resolves to its result. */
+  async ifChanged(name, inputs, task) {
+    const key = JSON.stringify(inputs);
+    if (this.done[name]?.key !== key) this.done[name] = { key, result: await task() };
+    return this.done[name].result;
+  }
+
+  async update() {
+    const { source, parts } = this;
+    const { identity, revision } = source;
+    const load = (name, argument) => this.ifChanged(name, [identity, revision, argument], () => source[name](argument));
+    if (identity !== this.identity) this.window = undefined;
+    const overview = await load("overview");
+    if (identity !== source.identity) return;
+    const { steps, findings, opensAt } = (this.overview = overview);
+    this.showText(overview, identity === this.identity);
+    this.root.classList.toggle("iw-switching", identity !== (this.root.dataset.run ?? identity));
+    this.identity = identity;
+    this.selected = findings.find(({ key }) => key === this.choice.finding);
     this.markSelection();
-    if (steps.length) await Promise.all([this.goTo(step, false), this.loadHeat()]);
+
+    // Until the user picks a step, it is that of the leading alarm, or else the latest.
+    const wanted = this.choice.step === "last" ? steps.at(-1) : (this.choice.step ?? opensAt ?? steps.at(-1));
+    const statistic = this.choice.statistic ?? this.defaultStatistic;
+    const [timeline, step, heat] = await Promise.all([
+      parts.timeline && load("timeline", this.window),
+      steps.length && load("step", wanted),
+      steps.length && parts.heat && load("heat", statistic),
+      source.plotly,
+    ]);
+    if (identity !== source.identity) return;
+    parts.measurements.hidden = !step;
+    if (step) this.showStep(step, wanted);
+    if (heat) parts.statistic.value = statistic;
+    const look = [identity, revision, getComputedStyle(this.root).color, this.selected?.key, step.step];
+    if (timeline) await this.ifChanged("drawTimeline", [look, this.window], () => this.drawTimeline(timeline, step.step));
+    if (step) await this.ifChanged("drawProfiles", [look, wanted], () => this.drawProfiles(step));
+    if (heat) await this.ifChanged("drawHeat", [look, statistic], () => this.drawHeat(heat, step.step));
+    if (identity) this.root.dataset.run = identity;
+    this.root.classList.remove("iw-switching");
   }
 
-  get selected() {
-    return this.overview.findings.find(({ key }) => key === this.selectedKey);
+  /** The verdict changes with every step of a live run. Cards that did not are left alone, opened or selected. */
+  showText({ verdict, findings_html }, isSameRun) {
+    if (verdict === undefined) return; // the page came with them
+    for (const [part, html] of [[this.parts.verdict, verdict], [this.parts.findings, findings_html]]) {
+      if (isSameRun && part.html === html) continue;
+      const incoming = [...Object.assign(document.createElement("div"), { innerHTML: (part.html = html) }).children];
+      const [old, sources] = [[...part.children], isSameRun ? part.sources : []];
+      part.sources = incoming.map((element) => element.outerHTML);
+      incoming.forEach((element, i) => {
+        if (!old[i]) part.append(element);
+        else if (sources[i] !== part.sources[i]) old[i].replaceWith(element);
+      });
+      old.slice(incoming.length).forEach((element) => element.remove());
+    }
   }
 
-  goTo(step, moveMarker = true) {
-    const index = this.indexOf(step, this.overview.steps);
-    this.step = this.overview.steps[index];
-    this.parts.slider.value = index;
-    this.parts.slider.setAttribute("aria-valuetext", `step ${this.step}`);
-    this.parts.step.textContent = this.step;
-    return this.loadStep().then(() => moveMarker && this.drawHeat());
+  showStep({ step, table, provenance }, wanted) {
+    const { parts, overview } = this;
+    parts.slider.hidden = overview.steps.length < 2;
+    parts.stepper.hidden = parts.slider.hidden && !parts.timeline;
+    parts.slider.max = overview.steps.length - 1;
+    if (!this.isOutdated) parts.slider.value = this.indexOf(step, overview.steps); // not while it is being dragged
+    parts.slider.ariaValueText = `step ${step}`;
+    parts.step.textContent = step;
+    const moved = step === wanted ? "" : `There are no layer statistics here for step ${wanted}, so these are of step ${step}. `;
+    parts.provenance.textContent = moved + provenance;
+    if (!this.table) return;
+    if (table) this.table.setContent(table);
+    const highlighted = new Set(this.selected?.rows);
+    this.table.rows.forEach((row) => row.classList.toggle("iw-selected", highlighted.has(Number(row.dataset.key))));
+    this.table.arrange(this.choice.filter, this.choice.sort);
   }
 
   indexOf(step, steps) {
@@ -68,18 +121,11 @@ globalThis.InitwatchPanel = class {
   }
 
   clicked(target) {
-    const card = target.closest("[data-finding]");
+    const card = target.closest("header")?.closest("[data-finding]");
     if (target.matches("[data-copy]")) this.copy(target);
-    else if (target.matches("[data-sort]")) {
-      const title = target.dataset.sort;
-      this.sort = { title, sign: this.sort?.title === title ? -this.sort.sign : 1 };
-      this.arrangeTable();
-    } else if (card && !target.closest(".iw-advice") && (target.matches("button") || getSelection().isCollapsed)) {
-      const finding = this.overview.findings[card.dataset.finding];
-      const off = target.matches("[data-select]") && finding === this.selected;
-      this.selectedKey = off ? undefined : finding.key;
-      this.markSelection();
-      if (this.overview.steps.length) this.goTo(off ? this.step : finding.step);
+    else if (card && this.overview && (target.matches("button") || getSelection().isCollapsed)) {
+      const { key, step } = this.overview.findings[card.dataset.finding];
+      this.choose(key === this.choice.finding ? { finding: undefined } : { finding: key, step });
     }
   }
 
@@ -96,132 +142,45 @@ globalThis.InitwatchPanel = class {
     for (const card of this.root.querySelectorAll("[data-finding]")) {
       const on = this.overview.findings[card.dataset.finding] === this.selected;
       card.classList.toggle("iw-selected", on);
-      card.querySelector("[data-select]").setAttribute("aria-pressed", on);
+      card.querySelector("[data-select]").ariaPressed = on;
     }
   }
 
-  /** The verdict changes with every step of a live run. Cards that did not are left alone, opened or selected. */
-  updateDiagnosis(html, sameRun) {
-    const incoming = document.createElement("div");
-    incoming.innerHTML = html;
-    const [old, sources] = [[...this.parts.diagnosis.children], sameRun ? this.sources : []];
-    this.sources = [...incoming.children].map((element) => element.outerHTML);
-    [...incoming.children].forEach((element, i) => {
-      if (!old[i]) this.parts.diagnosis.append(element);
-      else if (sources[i] !== this.sources[i]) old[i].replaceWith(element);
-    });
-    old.slice(this.sources.length).forEach((element) => element.remove());
+  drawTimeline({ figure }, step) {
+    const element = this.parts.timeline;
+    const line = { color: getComputedStyle(element).color, width: 1 };
+    const cursor = { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line, opacity: 0.5, layer: "below" };
+    const events = {
+      click: ({ points }) => this.choose({ step: Math.round(points[0].x) }),
+      relayout: () => {
+        const { autorange, range } = element.layout.xaxis;
+        this.window = autorange ? undefined : [...range];
+        this.render();
+      },
+    };
+    const shapes = figure.data.length && step !== undefined ? [cursor] : [];
+    return initwatchPlot(element, figure, { identity: this.identity, shapes, events });
   }
 
-  replaceTable(html) {
-    const { table } = this.parts;
-    const buttons = () => [...table.querySelectorAll("button")];
-    const focused = buttons().indexOf(document.activeElement);
-    table.innerHTML = this.table = html;
-    this.rows = undefined;
-    this.arrangeTable();
-    buttons()[focused]?.focus({ preventScroll: true });
-  }
-
-  arrangeTable() {
-    const table = this.parts.table?.querySelector("table");
-    if (!table) return;
-    this.rows ??= [...table.tBodies[0].rows];
-    const query = this.parts.filter.value.toLowerCase();
-    const matches = ({ cells }) => `${cells[1].textContent} ${cells[2].textContent}`.toLowerCase().includes(query);
-    const rows = this.rows.filter(matches);
-
-    const headings = [...table.tHead.rows[0].cells];
-    const column = headings.findIndex((heading) => heading.textContent === this.sort?.title);
-    headings.forEach((heading) => heading.removeAttribute("aria-sort"));
-    if (column >= 0) {
-      headings[column].setAttribute("aria-sort", this.sort.sign > 0 ? "ascending" : "descending");
-      const collator = new Intl.Collator("en", { numeric: true });
-      const compare = (a, b) =>
-        a.dataset.value ? a.dataset.value - b.dataset.value || 0 : collator.compare(a.textContent, b.textContent);
-      rows.sort((first, second) => {
-        const [a, b] = [first.cells[column], second.cells[column]];
-        return !a.textContent - !b.textContent || this.sort.sign * compare(a, b); // blanks last, either way
-      });
-    }
-
-    const highlighted = new Set(this.selected?.positions);
-    const shown = rows.slice(0, this.rowLimit);
-    shown.forEach((row) => row.classList.toggle("iw-selected", highlighted.has(Number(row.dataset.position))));
-    table.tBodies[0].replaceChildren(...shown);
-  }
-
-  /** Laying out thousands of rows would take longer than all the charts, so they are added as the user scrolls. */
-  scrolled({ scrollTop, scrollHeight, clientHeight }) {
-    if (scrollTop + 2 * clientHeight < scrollHeight || !(this.rowLimit < this.rows?.length)) return;
-    this.rowLimit *= 2;
-    this.arrangeTable();
-  }
-
-  /** For a change of theme. */
-  redraw() {
-    return Promise.all([this.drawProfiles(), this.drawHeat()]);
-  }
-
-  async drawProfiles() {
-    if (!this.profiles) return;
+  async drawProfiles({ profiles }) {
     const shapes = (this.selected?.spans ?? []).flatMap(([first, last]) => {
       const stretch = { ...this.highlight, x0: first - 0.5, x1: last + 0.5, yref: "paper", y0: 0, layer: "below" };
-      return [{ ...stretch, y1: 1, opacity: 0.07 }, { ...stretch, y1: 0.018 }];
+      return [{ ...stretch, y1: 1, opacity: 0.09 }, { ...stretch, y1: 0.018 }];
     });
     for (const element of this.root.querySelectorAll("[data-profile]")) {
-      await this.draw(element, this.profiles[element.dataset.profile], shapes, []);
+      await initwatchPlot(element, profiles[element.dataset.profile], { identity: this.identity, shapes });
     }
   }
 
-  async drawHeat() {
-    if (!this.heat) return;
-    const { steps, positions, figure } = this.heat;
-    const element = this.parts.heat;
-    const x = this.indexOf(this.step, steps);
+  drawHeat({ steps, spans, figure }, step) {
+    const x = this.indexOf(step, steps);
     const pointer = { text: "▼", x, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, borderpad: 0 };
-    const rowsBefore = (position) => positions.findLastIndex((other) => other < position) + 1;
-    const shapes = (this.selected?.spans ?? []).map(([first, last]) => ({
-      ...{ ...this.highlight, xref: "paper", xsizemode: "pixel", xanchor: 0, x0: -7, x1: -2 },
-      ...{ y0: rowsBefore(first) - 0.5, y1: rowsBefore(last + 1) - 0.5 },
-    }));
-    await this.draw(element, figure, shapes, positions.length ? [pointer] : []);
-    element.removeAllListeners("plotly_click");
-    element.on("plotly_click", ({ points }) => this.goTo(parseInt(points[0].x)));
-  }
-
-  async draw(element, { data, layout }, shapes, annotations) {
-    const { color, fontFamily } = getComputedStyle(element);
-    await this.source.plotly;
-    if (!element.layout) {
-      let width = element.offsetWidth;
-      new ResizeObserver(() => {
-        if (![0, width].includes(element.offsetWidth)) Plotly.Plots.resize(element);
-        width = element.offsetWidth;
-      }).observe(element);
-    }
-    element.style.height = `${layout.height}px`;
-    const own = structuredClone(layout); // Plotly writes the user's zoom into the layout that it is given
-    Object.assign(own, { font: { color, family: fontFamily, size: 12 }, uirevision: this.identity });
-    own.shapes = [...(own.shapes ?? []), ...shapes];
-    own.annotations = [...(own.annotations ?? []), ...annotations];
-    const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
-    return Plotly.react(element, data, own, { displaylogo: false, typesetMath: false, modeBarButtons });
-  }
-
-  /** One call of `task` at a time, and one more if it was asked for meanwhile: a dragged slider must not queue up. */
-  serially(task) {
-    let running, again;
-    const run = async () => {
-      do {
-        again = false;
-        await task().catch(this.onError);
-      } while (again);
-      running = undefined;
-    };
-    return () => {
-      again = true;
-      return (running ??= run());
-    };
+    const bar = { ...this.highlight, xref: "paper", xsizemode: "pixel", xanchor: 0, x0: -7, x1: -2 };
+    return initwatchPlot(this.parts.heat, figure, {
+      identity: this.identity,
+      shapes: (spans[this.selected?.key] ?? []).map(([first, last]) => ({ ...bar, y0: first - 0.5, y1: last + 0.5 })),
+      annotations: steps.length ? [pointer] : [],
+      events: { click: ({ points }) => this.choose({ step: parseInt(points[0].x) }) },
+    });
   }
 };

@@ -1,7 +1,10 @@
-// The tab: a list of runs beside the panel, kept up to date and in TensorBoard's theme.
+// The tab: a table of runs beside the panel, kept up to date and in TensorBoard's theme.
 import "./panel.js";
+import { readView, writeView } from "./address.js";
 
 const POLL_MILLISECONDS = 2000;
+const FEW_RUNS = 5;
+const $ = (selector) => document.querySelector(selector);
 
 async function request(route, parameters = []) {
   const response = await fetch(`./${route}?${new URLSearchParams(parameters)}`);
@@ -18,78 +21,103 @@ function load(tag, attributes) {
 }
 
 class Tab {
-  overlaid = new Set();
+  /** What the user chose, besides the panel's own choice: `run`, `overlay`, `runFilter` and `runSort`. */
+  choice = {};
+  runs = [];
 
-  constructor() {
-    const source = {
-      plotly: load("script", { src: "./plotly.js" }), // the findings need not wait for it
-      step: (step) => get("step", [["run", this.run], ["step", step], ...this.others.map((name) => ["overlay", name])]),
-      heat: (figure) => get("heat", { run: this.run, figure }),
+  constructor(plotly) {
+    const shown = () => this.shown.map(({ name }) => ["run", name]);
+    this.source = {
+      plotly,
+      overview: () => get("overview", shown()),
+      timeline: (window = []) => get("timeline", [...shown(), ...window.map((step) => ["window", step])]),
+      step: (step) => get("step", [...shown(), ["step", step]]),
+      heat: (statistic) => get("heat", [...shown(), ["statistic", statistic]]),
+      onChoice: () => this.save(),
+      onError: (error) => this.fail(error),
     };
-    this.panel = new InitwatchPanel(document.querySelector("#panel"), source, (error) => this.fail(error));
-    this.refresh = this.panel.serially(() => this.update());
-    document.querySelector("#runs").addEventListener("change", ({ target }) => {
-      if (target.type === "radio") this.run = target.value;
-      else if (target.checked) this.overlaid.add(target.value);
-      else this.overlaid.delete(target.value);
-      this.refresh();
+    this.panel = new InitwatchPanel($("#panel"), this.source);
+    this.table = new InitwatchTable($("#runs"), ({ filter = this.choice.runFilter, sort = this.choice.runSort }) => {
+      this.choose({ runFilter: filter, runSort: sort });
     });
+    $("#runs").addEventListener("change", ({ target: { type, value, checked } }) => {
+      const others = (this.choice.overlay ?? []).filter((name) => name !== value);
+      if (type === "checkbox") this.choose({ overlay: checked ? [...others, value] : others });
+      if (type !== "radio") return;
+      Object.assign(this.panel.choice, { step: undefined, finding: undefined });
+      this.choose({ run: value });
+    });
+    this.restore();
+    parent.addEventListener("hashchange", () => "run" in readView() && this.restore().show());
   }
 
-  get others() {
-    return this.runs.map(({ name }) => name).filter((name) => this.overlaid.has(name) && name !== this.run);
+  restore() {
+    const { run, overlay, runFilter, runSort, ...rest } = readView();
+    this.choice = { run, overlay, runFilter, runSort };
+    this.panel.choice = rest;
+    return this;
+  }
+
+  /** Browsers limit how often the address may change, and a dragged slider would pass that. */
+  save() {
+    this.saving ??= setTimeout(() => {
+      this.saving = undefined;
+      if (innerWidth) writeView({ ...this.choice, ...this.panel.choice });
+    }, 300);
+  }
+
+  choose(change) {
+    Object.assign(this.choice, change);
+    return this.show();
   }
 
   fail(error) {
-    this.shown = undefined;
-    const problem = document.querySelector("#problem");
-    problem.textContent = error instanceof TypeError ? "TensorBoard does not answer. Trying again." : error.message;
-    problem.hidden = false;
+    $("#problem").textContent = error instanceof TypeError ? "TensorBoard does not answer. Trying again." : error.message;
+    $("#problem").hidden = false;
+    $("#panel").hidden = $("#panel").dataset.run !== this.choice.run; // never one run's figures under another's name
+    this.hasFailed = true;
   }
 
-  async update() {
-    const runs = (this.runs = await get("runs"));
-    document.querySelector("#problem").hidden = true;
-    document.querySelector("#loading").hidden = true;
-    document.querySelector("#empty").hidden = runs.length > 0;
-    document.querySelector("#content").hidden = runs.length === 0;
+  async show() {
+    const { runs, choice, table } = this;
     if (!runs.length) return;
-    if (!runs.some(({ name }) => name === this.run)) {
-      this.run = runs.reduce((newest, run) => (run.started > newest.started ? run : newest)).name;
-    }
-    this.listRuns();
-    const state = JSON.stringify([this.run, runs.filter(({ name }) => name === this.run || this.overlaid.has(name))]);
-    if (state === this.shown) return;
-    this.shown = state;
-    const run = this.run;
-    await this.panel.show(await get("overview", { run }), run);
+    const named = (name) => runs.find((run) => run.name === name);
+    const run = named(choice.run) ?? runs.reduce((newest, other) => (other.started > newest.started ? other : newest));
+    choice.run = run.name;
+    this.shown = [run, ...runs.filter((other) => other !== run && choice.overlay?.includes(other.name))];
+    this.save();
+
+    table.rows.forEach((row) => {
+      const [radio, checkbox] = row.querySelectorAll("input");
+      radio.checked = checkbox.disabled = row.dataset.key === run.name;
+      checkbox.checked = this.shown.some(({ name }) => name === row.dataset.key);
+    });
+    table.arrange(choice.runFilter, choice.runSort);
+    if (this.source.identity !== run.name) table.reveal(run.name);
+    $("#name").textContent = run.name;
+    $("#swatch").style.background = run.colour;
+    Object.assign(this.source, { identity: run.name, revision: this.shown.map(({ name, revision }) => [name, revision]) });
+    await this.panel.render();
   }
 
-  listRuns() {
-    const list = document.querySelector("#runs");
-    const names = JSON.stringify(this.runs.map(({ name }) => name));
-    if (names !== this.listed) {
-      list.replaceChildren(...this.runs.map(() => document.querySelector("#run").content.cloneNode(true)));
-      this.listed = names;
-    }
-    this.runs.forEach(({ name, status, sign, summary }, index) => {
-      const row = list.children[index];
-      const [radio, checkbox] = row.querySelectorAll("input");
-      const current = name === this.run;
-      row.className = `iw-${status}`;
-      row.querySelector(".iw-sign").textContent = sign;
-      row.querySelector("b").textContent = name;
-      row.querySelector(".iw-muted").textContent = summary;
-      Object.assign(radio, { value: name, checked: current });
-      Object.assign(checkbox, { value: name, checked: current || this.overlaid.has(name), disabled: current });
-      checkbox.setAttribute("aria-label", `Overlay ${name}`);
-    });
+  async poll() {
+    const { runs, table } = await get("runs");
+    this.runs = runs;
+    this.table.setContent(table);
+    $("#loading").hidden = true;
+    $("#empty").hidden = runs.length > 0;
+    $("#content").hidden = runs.length === 0;
+    $("#runs").hidden = runs.length < 2;
+    $("#content").classList.toggle("iw-sweep", runs.length > FEW_RUNS);
+    $("#panel").hidden = this.hasFailed = false;
+    await this.show();
+    $("#problem").hidden = !this.hasFailed;
   }
 
   async follow() {
     const start = performance.now();
     // TensorBoard keeps the frame of a tab that was left, with no size.
-    if (!document.hidden && innerWidth) await this.refresh();
+    if (!document.hidden && innerWidth) await this.poll().catch((error) => this.fail(error));
     setTimeout(() => this.follow(), Math.max(POLL_MILLISECONDS, 3 * (performance.now() - start)));
   }
 }
@@ -104,10 +132,10 @@ export async function render() {
     load("link", { rel: "stylesheet", href: "./style.css" }),
   ]);
   document.body.innerHTML = body;
-  const tab = new Tab();
+  const tab = new Tab(load("script", { src: "./plotly.js" })); // the findings need not wait for it
   new MutationObserver(() => {
     applyTheme();
-    tab.panel.redraw();
+    tab.show();
   }).observe(host, { attributeFilter: ["class"] });
   applyTheme();
   tab.follow();
