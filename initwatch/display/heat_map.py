@@ -31,6 +31,7 @@ def heat_map(
     ordinary = finite if is_fraction else finite & (values != 0)
     z = np.full(values.shape, np.nan, np.float32)
     z[ordinary] = values[ordinary] if is_fraction else np.log10(np.abs(values[ordinary]))
+    scale: dict[str, Any]
     scale = {"zmin": 0, "zmax": 1, "colorbar": {"tickformat": ".0%"}} if is_fraction else _log_scale(z[ordinary])
     # Above the map, where it takes none of a narrow screen's width.
     scale["colorbar"] |= {"orientation": "h", "thickness": 9, "outlinewidth": 0, "tickfont": {"size": 11}}
@@ -66,9 +67,7 @@ def heat_map(
     category = {"type": "category", "showgrid": False, "ticks": "outside"}
     layout = plots.layout(
         height=min(560, 150 + 16 * len(layers)),
-        xaxis=category
-        | {"title": {"text": "recorded step", "standoff": 6}, "tickangle": 0}
-        | {"autorangeoptions": {"clipmin": -0.5, "clipmax": len(steps) - 0.5}},
+        xaxis=category | {"title": {"text": "recorded step", "standoff": 6}, "tickangle": 0},
         yaxis=category | ticks | {"autorange": "reversed", "ticklen": 10},
         legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 0, "yref": "container", "yanchor": "bottom"},
         shapes=[

@@ -66,7 +66,7 @@ def depth_profile(statistic: str, axis: Sequence[str], runs: Sequence[Profiled])
     floor, ceiling = 10 ** max(low - margin, -300), 10 ** min(high + margin, 300)
 
     roles = [role for role in placed.by_role() if role not in (STREAM, OUTSIDE)]
-    traces = []
+    traces: list[go.Scatter] = []
     for place, (run, own) in enumerate(drawn):
         for series in own:
             by_role = len(runs) == 1 and series.role

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from initwatch.display import markup, views
 from initwatch.display.blocks import depths
 from initwatch.display.heat_map import heat_map
@@ -48,8 +50,8 @@ def heat_view(run: Run, statistic: str, cells: int = HEAT_CELLS) -> dict[str, An
     roles = depths(tuple(run.layer_names)).by_role()
     names = [name for members in roles.values() for name in members]
     history = run.history(statistic, steps, names)
-    kept = history.measured.any(axis=1)  # an activation has no weight gradient, for one
-    row = {name: index for index, name in enumerate(name for name, has in zip(names, kept, strict=True) if has)}
+    kept = np.flatnonzero(history.measured.any(axis=1))  # an activation has no weight gradient, for one
+    row = {names[source]: index for index, source in enumerate(kept)}
     groups = {role: own for role, members in roles.items() if (own := [name for name in members if name in row])}
     gap = max(len(row) // 100, views.BRIDGED_GAP if len(groups) == 1 else 0)
     return {

@@ -174,12 +174,13 @@ globalThis.InitwatchPanel = class {
 
   drawHeat({ steps, spans, figure }, step) {
     const x = this.indexOf(step, steps);
-    const pointer = { text: "▼", x, yref: "paper", y: 1, yanchor: "bottom", showarrow: false, borderpad: 0 };
+    const above = { yref: "paper", ysizemode: "pixel", yanchor: 1, y0: 1, y1: 7, line: { width: 0 } };
+    const cursor = { type: "rect", x0: x - 0.5, x1: x + 0.5, fillcolor: getComputedStyle(this.root).color, ...above };
     const bar = { ...this.highlight, xref: "paper", xsizemode: "pixel", xanchor: 0, x0: -7, x1: -2 };
+    const bars = (spans[this.selected?.key] ?? []).map(([first, last]) => ({ ...bar, y0: first - 0.5, y1: last + 0.5 }));
     return initwatchPlot(this.parts.heat, figure, {
       identity: this.identity,
-      shapes: (spans[this.selected?.key] ?? []).map(([first, last]) => ({ ...bar, y0: first - 0.5, y1: last + 0.5 })),
-      annotations: steps.length ? [pointer] : [],
+      shapes: steps.length ? [cursor, ...bars] : [],
       events: { click: ({ points }) => this.choose({ step: parseInt(points[0].x) }) },
     });
   }

@@ -1,6 +1,6 @@
 // Draws a figure that Python made, in the colours of the page around it.
 globalThis.initwatchPlot = async (element, { data, layout }, options = {}) => {
-  const { identity = "", shapes = [], annotations = [], events = {} } = options;
+  const { identity = "", shapes = [], events = {} } = options;
   const { color, fontFamily } = getComputedStyle(element);
   let backdrop = element;
   while (backdrop && getComputedStyle(backdrop).backgroundColor === "rgba(0, 0, 0, 0)") backdrop = backdrop.parentElement;
@@ -13,7 +13,6 @@ globalThis.initwatchPlot = async (element, { data, layout }, options = {}) => {
     plot_bgcolor: background,
     uirevision: `${identity} ${layout.uirevision}`, // a zoom lasts as long as this does
     shapes: [...(own.shapes ?? []), ...shapes],
-    annotations: [...(own.annotations ?? []), ...annotations],
   });
   const traces = data.map((own) => (own.meta === "currentColor" ? { ...own, line: { ...own.line, color } } : own));
   element.style.height = `${layout.height ?? 320}px`;
