@@ -147,6 +147,25 @@ def _digit_from_label() -> Batch:
     return 3.0 * F.one_hot(labels), images
 
 
+def _ink() -> Batch:
+    """A target that is never negative."""
+    images, _ = digits(64)
+    return images, pixels()[0][:, :32].sum(1, keepdim=True) / 4
+
+
+def _heat_map_loss(model: nn.Module, batch: Batch) -> Tensor:
+    """One of 1,000 outputs is positive. The focal loss is summed over them, as detectors do."""
+    inputs, labels = batch
+    chances, is_positive = model(inputs).sigmoid().clamp(1e-4, 1 - 1e-4), F.one_hot(labels * 100, 1000).bool()
+    right = torch.where(is_positive, chances, 1 - chances)
+    return -((1 - right) ** 2 * right.log()).sum() / len(labels)
+
+
+def _first_symbol_then_silence() -> Batch:
+    sequences, labels = _first_symbol()
+    return F.pad(sequences[:, :2], (0, 0, 0, 38)), labels
+
+
 VECTORS = Task(lambda: digits(64))
 IMAGES = Task(lambda: digits(1, 8, 8), batch_size=16)
 ROWS = Task(lambda: digits(8, 8))
@@ -160,5 +179,8 @@ LOOKUP = Task(_lookup)
 DENOISE_VECTORS = regression(lambda: noisy_digits(64))
 DENOISE_IMAGES = regression(lambda: noisy_digits(1, 8, 8), 8)
 DRAW_DIGITS = regression(_digit_from_label, 16)
+INK = regression(_ink)
+HEAT_MAP = Task(lambda: digits(64), _heat_map_loss, lambda _: 1.8)  # what the best constant output gives
+SILENT_RECALL = Task(_first_symbol_then_silence)
 RIPPLES = regression(_ripples, 128)
 PRICES = regression(_house_prices)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from initwatch.integrations.lightning import InitWatchCallback as InitWatchCallback
     from initwatch.integrations.transformers import TransformersCallback as TransformersCallback
     from initwatch.preflight import check as check
+    from initwatch.repair.initialize import initialize as initialize
     from initwatch.repair.search import fix as fix
-    from initwatch.repair.search import initialize as initialize
     from initwatch.rules.options import Rules as Rules
     from initwatch.tensorboard.reader import read as read
     from initwatch.tensorboard.run import Run as Run
@@ -29,7 +29,7 @@ _LAZY = {
     "TransformersCallback": "integrations.transformers",
     "check": "preflight",
     "fix": "repair.search",
-    "initialize": "repair.search",
+    "initialize": "repair.initialize",
     "read": "tensorboard.reader",
     "Run": "tensorboard.run",
     "Rules": "rules.options",

@@ -51,8 +51,9 @@ LOGISTIC = frozenset({"sigmoid", "log_sigmoid", "binary_cross_entropy_with_logit
 
 
 class GradientSigns(NamedTuple):
-    """The shares of a gradient's entries that are negative and not zero; their sum, and the sum of their sizes."""
+    """A gradient's entries: how many, the shares that are negative and not zero, their sum and their absolute sum."""
 
+    size: int
     negative: float
     nonzero: float
     net: float
@@ -103,6 +104,8 @@ class Weight:
     """Under weight normalisation, the parameter that holds the length."""
     padding_row: int | None = None
     identical_units: bool = False
+    is_negated: bool = False
+    """Its sign is flipped on the way to its use, as in `exp(-exp(weight))`."""
     is_patterned: bool = False
     """Its values differ, but follow a formula and not a random draw."""
     odd_rows: OddRows | None = None

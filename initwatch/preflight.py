@@ -66,6 +66,7 @@ class Preflight:
         self.rules = as_rules(rules)
         self.optimizers = optimizers.as_optimizers(optimizer)
         self._function, self._args, self._kwargs = _as_call(model, run)
+        self.has_loss = self._function is not model
         self._sandbox: Sandbox | None = None
         if any(parameter.is_meta for parameter in model.parameters()):
             raise ValueError("model has parameters on the meta device, which hold no values: call to_empty() first")

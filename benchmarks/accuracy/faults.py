@@ -52,6 +52,7 @@ _RESIDUAL = Case(
 )
 _SIGMOID = replace(HEALTHY["sigmoid-2"], optimizer=sgd(0.1))
 _LSTM = Case("lstm", lambda: sequence.FusedRecurrent(nn.LSTM), ROWS, adam(4e-3))
+_NORM_TOWER = Case("norm-tower", lambda: dense.NormTower(skips=True), VECTORS, sgd(5e-3), 60)
 
 SCALE = [
     HEALTHY["relu-16"].broken("relu-16/torch-default", init=None),
@@ -69,6 +70,10 @@ SCALE = [
     _fault("post-norm", "std-1", matrices(normal(1))),
     _fault("relu-16", "one-layer-times-300", named("hidden.9.weight", times(300))),
     _fault("batch-norm", "kernels-too-large-to-move", named("conv*.weight", normal(30))),
+    HEALTHY["towers"].broken("towers/torch-default", init=None),
+    _fault("highway", "unbiased-gates", named("gates.*.bias", constant(0))),
+    _NORM_TOWER.broken("norm-tower/no-skips", model=lambda: dense.NormTower(skips=False)),
+    _fault("sinusoids", "tokens-std-0.02", named("embed.weight", normal(0.02))),
 ]
 
 STUCK_UNITS = [
@@ -77,6 +82,7 @@ STUCK_UNITS = [
     _fault("conv1d", "negative-biases", named("convs.*.bias", constant(-3))),
     _fault(_SIGMOID, "positive-uniform", layers(uniform(0, 2))),
     _fault("batch-norm", "zero-gain-before-relu", named("norm1.weight", constant(0))),
+    _fault("activated-branches", "zero-gains", named("branches.*.1.weight", constant(0))),
     _fault("lora", "both-factors-zero", named("*.down", constant(0))),
     _fault("multihead-lookup", "saturated-attention", _huge_queries_and_keys),
 ]
@@ -87,9 +93,17 @@ THROUGH_TIME = [
     _fault("open-forget-gates", "shut", _shut_forget_gates),
     _fault("loop-rnn-tanh", "recurrent-std-0.01", named("recur.weight", normal(0.01))),
     _fault("loop-rnn-relu", "recurrent-std-1", named("recur.weight", normal(1))),
+    HEALTHY["long-pause"].broken("long-pause/torch-default", init=None),
+    _fault("gated-average", "gates-open", named("gate.bias", constant(1))),
+    _fault("linear-recurrence", "fast-decay", named("log_rate", constant(0))),
+    _fault("selective-scan", "large-steps", named("step.bias", constant(0.5))),
 ]
 
 OUTPUTS = [
+    _fault("heat-map", "no-prior", named("3.bias", constant(0))),
+    _fault("relu-output", "negative-bias", named("2.bias", constant(-1))),
+    _fault("tanh-output", "bias-6", named("2.bias", constant(6))),
+    _fault("more-classes", "rows-std-1", named("6.weight", lambda weight: weight[10:].normal_())),
     _fault("causal-mask-tied-embedding", "embedding-std-3", named("embed.weight", normal(3))),
     _fault("trained-trunk", "head-std-30", named("head.weight", normal(30))),
     _fault("frozen-trunk", "head-from-empty", named("head.*", stale_memory)),

@@ -10,7 +10,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from benchmarks import tasks
 from benchmarks.accuracy.models import convolutional as cnn
-from benchmarks.accuracy.models import dense, sequence, trained
+from benchmarks.accuracy.models import dense, gated, sequence, trained
 from benchmarks.case import Case, adam, sgd
 from benchmarks.edits import HE, constant, he, in_turn, layers, named, xavier
 from benchmarks.tasks import IMAGES, RECALL, ROWS, VECTORS
@@ -93,4 +93,38 @@ DELIBERATE = [
     Case("bfloat16", lambda: dense.Perceptron(3).bfloat16(), VECTORS, adam(3e-3), 100),
 ]
 
-HEALTHY = {case.name: case for case in ARCHITECTURES + DELIBERATE}
+PURPOSEFUL = [
+    Case("highway", gated.Highway, VECTORS, sgd(0.03), 80),
+    Case("towers", gated.Towers, VECTORS, sgd(5e-3), 80, HE),
+    Case("activated-branches", gated.ActivatedBranches, tasks.RIPPLES, adam(0.01)),
+    Case("gated-average", gated.GatedAverage, RECALL, sgd(0.02), 160),
+    Case("linear-recurrence", gated.LinearRecurrence, RECALL, sgd(0.02), 160),
+    Case("selective-scan", gated.SelectiveScan, RECALL, sgd(0.02), 160),
+    Case("sinusoids", sequence.SinusoidalCharacterModel, tasks.TEXT, adam(1e-3)),
+    Case("more-classes", trained.with_more_classes, VECTORS, adam(1e-4), 60),
+    Case(
+        "long-pause",
+        lambda: sequence.FusedRecurrent(nn.LSTM),
+        tasks.SILENT_RECALL,
+        adam(3e-3),
+        160,
+        _open_forget_gates,
+    ),
+    Case(
+        "heat-map",
+        lambda: dense.chain([64, 64, 1000], lambda: nn.BatchNorm1d(64), nn.ReLU),
+        tasks.HEAT_MAP,
+        adam(1e-3),
+        init=named("3.bias", constant(-4.6)),
+    ),
+    Case(
+        "relu-output",
+        lambda: dense.chain([64, 32, 1], nn.ReLU).append(nn.ReLU()),
+        tasks.INK,
+        adam(5e-3),
+        init=named("2.bias", constant(1)),
+    ),
+    Case("tanh-output", lambda: dense.chain([64, 96, 64], nn.ReLU).append(nn.Tanh()), tasks.DENOISE_VECTORS, sgd(0.3)),
+]
+
+HEALTHY = {case.name: case for case in ARCHITECTURES + DELIBERATE + PURPOSEFUL}

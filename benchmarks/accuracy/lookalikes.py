@@ -56,7 +56,6 @@ _NECK = Case("narrow-neck", lambda: _narrow_neck(nn.Identity), VECTORS, adam(4e-
 _ADAM = Case("relu-3", _shallow(torch.float32), VECTORS, adam(2e-3), 100)
 _SMALL_STEPS = Case("small-steps", _shallow(torch.float32), VECTORS, adam(5e-5), 600, HE)
 _ANGLES = Case("angles", lambda: dense.AngularClassifier(margin=0.05), VECTORS, adam(4e-3))
-_NORM_TOWER = Case("norm-tower", lambda: dense.NormTower(skips=True), VECTORS, sgd(5e-3), 60)
 
 LEARNING_RATE = [
     _fault("concatenation", "sgd-lr-4", "learning-rate", optimizer=sgd(4)),
@@ -93,6 +92,4 @@ CODE = [
     _fault(_ANGLES, "infinite-derivative", "code", model=lambda: dense.AngularClassifier(margin=0)),
 ]
 
-ARCHITECTURE = [_fault(_NORM_TOWER, "no-skips", "architecture", model=lambda: dense.NormTower(skips=False))]
-
-LOOK_ALIKES = LEARNING_RATE + DATA + CODE + ARCHITECTURE
+LOOK_ALIKES = LEARNING_RATE + DATA + CODE

@@ -61,11 +61,24 @@ class Chain:
         average = sum(map(math.log, self.gains)) / max(len(self.gains), 1)
         return self.only(lambda _, gain: bool(average) and math.log(gain) / average > 0.5)
 
+    def growing(self) -> Chain:
+        return self.only(lambda _, gain: gain > 1).driving()
+
+    @property
+    def gradient_growth(self) -> float:
+        """The total of backward gains. Before a norm, a small activation has a large gradient, and the two cancel."""
+        return self.total * min(self.stages[0].start.rms or 1.0, 1.0)
+
     def fresh(self, graph: Graph) -> Chain:
         return self.only(lambda stage, _: graph.is_fresh(stage.weighted))
 
     def watched(self, graph: Graph) -> Chain:
         return self.only(lambda stage, _: any(node.layer in graph.selected for node in stage.weighted))
+
+
+def is_most_of(factor: float, product: float) -> bool:
+    """Whether it is larger than all the product's other factors together."""
+    return factor > product / factor if factor else False
 
 
 def _product(gains: Sequence[float]) -> float:

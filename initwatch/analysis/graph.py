@@ -166,7 +166,7 @@ class Graph:
             return False
         closed = {node.index for node in nodes}
         connected = [node for node in self.inputs if node.index in self.above_end and node.rms != 0]
-        return not connected or any(self.end.index not in self._below(n, closed) for n in connected[:MAX_TRUNKS])
+        return not connected or any(self.end.index not in self.below(n, closed) for n in connected[:MAX_TRUNKS])
 
     def follower(self, node: Node) -> Follower:
         frontier, seen = [(node, 1.0, False)], {node.index}
@@ -258,7 +258,19 @@ class Graph:
             seen |= fresh
             pending += (self.nodes[index] for index in sorted(fresh))
 
-    def _below(self, node: Node, closed: Collection[int] = ()) -> set[int]:
+    def layers_feeding(self, node: Node) -> list[Node]:
+        """The nearest weighted node on each way back from it, or the node itself if it is one."""
+        pending, seen, found = [node], {node.index}, []
+        while pending:
+            if (current := pending.pop()).kind in WEIGHTED_KINDS:
+                found.append(current)
+            else:
+                pending += (self.nodes[index] for index in sorted(set(current.inputs) - seen))
+                seen.update(current.inputs)
+        return found
+
+    def below(self, node: Node, closed: Collection[int] = ()) -> set[int]:
+        """The node, and all that it reaches without passing through `closed`."""
         below = {node.index}
         for other in self.nodes[node.index + 1 :]:
             if other.index not in closed and not below.isdisjoint(other.inputs):
@@ -282,7 +294,7 @@ class Graph:
         return node.kind == "softmax"
 
     def _stages(self, source: Node) -> list[Stage]:
-        path = [self.nodes[index] for index in sorted(self._below(source) & self.above_end)]
+        path = [self.nodes[index] for index in sorted(self.below(source) & self.above_end)]
         on_path = {node.index: position for position, node in enumerate(path)}
         boundaries: list[int] = []
         reach = last_cut = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from initwatch.dataflow import DRAWN_ROLES, Weight, unnumbered
@@ -30,6 +30,15 @@ def mostly_trained(weights: Iterable[Weight]) -> bool:
     matrices = [weight for weight in weights if weight.role in DRAWN_ROLES and not weight.is_buffer]
     trained = sum(math.prod(weight.shape) for weight in matrices if looks_trained(weight))
     return trained > TRAINED_SHARE * sum(math.prod(weight.shape) for weight in matrices)
+
+
+def possibly_trained(weights: Collection[Weight]) -> set[str]:
+    """The tensors of layers whose matrix is too small to tell, unless the rest of the model is plainly fresh."""
+    own = {w: looks_trained(w) for w in weights if w.role in DRAWN_ROLES and not w.is_buffer}
+    if False in own.values() and True not in own.values():
+        return set()
+    layers = {weight.layer for weight, verdict in own.items() if verdict is None}
+    return {weight.name for weight in weights if weight.layer in layers and not weight.is_constant}
 
 
 def with_training(weights: Mapping[str, Weight]) -> dict[str, Weight]:

@@ -33,24 +33,43 @@ def code_for(edits: Sequence[Edit]) -> str:
                 loops[numbers] += _indented(_for_each(getter, statements, templates))
             blocks.append(list(_for_each(getter, statements, list(map(_literal, rest)))))
     lines = [line for block in blocks for line in block]
-    if any(edit.centred or edit.needs_float_copy or edit.weight.padding_row is not None for edit in edits):
-        return "\n".join(["import torch", "from torch import nn", "", "with torch.no_grad():", *_indented(lines)])
-    return "\n".join(["from torch import nn", "", *lines])
+    imports = ["import copy"] * any(edit.initialiser is not None for edit in edits)
+    if any(map(_writes_directly, edits)):
+        imports, lines = [*imports, "import torch"], ["with torch.no_grad():", *_indented(lines)]
+    return "\n".join([*imports, *["from torch import nn"] * any(edit.function != "" for edit in edits), "", *lines])
+
+
+def _writes_directly(edit: Edit) -> bool:
+    """Whether its code changes a tensor by other means than torch.nn.init, which switches gradients off by itself."""
+    has_padding = edit.weight.padding_row is not None
+    return bool(edit.centred or edit.needs_float_copy or edit.around_earlier_rows or edit.initialiser or has_padding)
 
 
 def _is_plain_draw(edit: Edit) -> bool:
-    return edit.function == "normal_" and len(list(_statements(edit))) == 1 and not edit.weight.is_buffer
+    return (
+        edit.function == "normal_" and len(list(_statements(edit))) == 1 and not edit.rows and not edit.weight.is_buffer
+    )
 
 
 def _statements(edit: Edit) -> Iterator[str]:
+    if edit.initialiser:
+        path, method, owner = edit.initialiser
+        yield f"module = copy.deepcopy(model.get_submodule({_literal(path)}))"
+        yield f"module.{method}()" if owner is None else f"model.get_submodule({_literal(owner)}).{method}(module)"
+        getter = "get_buffer" if edit.weight.is_buffer else "get_parameter"
+        yield f"{TENSOR}.copy_(module.{getter}({_literal(edit.path[len(path) :].lstrip('.'))}))"
+        return
     options = "".join(f", {key}={_literal(value)}" for key, value in edit.options)
-    target = "block" if edit.blocks > 1 else TENSOR
+    rows = f"[{edit.rows[0]}:{edit.rows[1]}]" if edit.rows else ""
+    target = "block" if edit.blocks > 1 else TENSOR + rows
     draw = f"nn.init.{edit.function}({target}{options})"
     if edit.needs_float_copy:
         draw = f"{target}.copy_(nn.init.{edit.function}(torch.empty({target}.shape){options}))"
     if edit.blocks > 1:
         yield f"for block in {TENSOR}.detach().chunk({edit.blocks}{f', {edit.block_axis}' * bool(edit.block_axis)}):"
     yield INDENT * (edit.blocks > 1) + draw
+    if edit.rows and edit.around_earlier_rows:
+        yield f"{target} += {TENSOR}[:{edit.rows[0]}].mean(0)"
     if edit.centred:
         yield f"{TENSOR}.sub_({TENSOR}.mean({list(edit.input_axes)}, keepdim=True))"
     if edit.weight.padding_row is not None and edit.std:
@@ -69,7 +88,7 @@ def _for_each(getter: str, statements: Sequence[str], names: list[str]) -> Itera
 
 def _applied(lookup: str, statements: Sequence[str]) -> Iterator[str]:
     inline = statements[0].replace(TENSOR, lookup)
-    if "".join(statements).count(TENSOR) == 1 and len(inline) <= WIDTH - len(INDENT):
+    if "".join(statements).count(TENSOR) == statements[0].count(TENSOR) == 1 and len(inline) <= WIDTH - len(INDENT):
         yield from (inline, *statements[1:])
     else:
         yield f"weight = {lookup}"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from initwatch.dataflow import Weight
+from initwatch.dataflow import Initialiser, Weight
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,12 @@ class Edit:
     """Draw this many matrices side by side, each by itself."""
     centred: bool = False
     """Make each unit's weights sum to zero, so that an input's mean does not pass."""
+    rows: tuple[int, int] | None = None
+    """Change only this range of the first axis."""
+    around_earlier_rows: bool = False
+    """Add the mean of the rows before `rows`."""
+    initialiser: Initialiser | None = None
+    """Take the values that this gives the tensor, in place of `function`."""
     is_lossless: bool = False
     """It overwrites nothing of worth, even in a trained layer."""
 
@@ -56,6 +62,15 @@ def normal(weight: Weight, std: float, action: str | None = None, distribution: 
         bound = rounded(std * 3**0.5)
         return Edit(weight, "uniform_", (("a", -bound), ("b", bound)), bound / 3**0.5, action)
     return Edit(weight, "normal_", (("std", rounded(std)),), rounded(std), action)
+
+
+def restored(weight: Weight) -> Edit | None:
+    """For a buffer or a frozen parameter, whose right values only its module knows. None if that has no initialiser."""
+    if weight.initialiser is None:
+        return None
+    if weight.role in ("running-mean", "running-variance"):
+        return replace(filled(weight, weight.role == "running-variance", "reinitialize"), is_lossless=True)
+    return Edit(weight, "", action="reinitialize", initialiser=weight.initialiser, is_lossless=True)
 
 
 def filled(weight: Weight, value: float, action: str | None = None) -> Edit:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
@@ -51,12 +51,19 @@ class Remedy:
     """Residual branches must come down to their scheme's scale, even from close by."""
     rest_gain: tuple[float, float] = (0.0, math.inf)
     """What the untouched layers may multiply a signal by, for a change to a few layers to be enough."""
+    advice: str | None = None
+    """Introduces the code, where that is `edits` alone."""
 
 
 @dataclass(frozen=True)
 class Plan:
     edits: tuple[Edit, ...]
     is_targeted: bool = False
+    advice: str | None = None
+
+    @property
+    def is_lossless(self) -> bool:
+        return all(edit.is_lossless for edit in self.edits)
 
     @property
     def action(self) -> str | None:
@@ -86,8 +93,7 @@ def _excess(edit: Edit) -> float:
 
 
 def _is_protected(weight: Weight) -> bool:
-    frozen = not weight.trainable and not weight.is_buffer and not weight.is_constant
-    return weight.trained is not False or frozen
+    return weight.trained is not False or not weight.trainable
 
 
 class Planner:
@@ -100,12 +106,13 @@ class Planner:
         self._grows = SMALLER in directions or not self._fades
         self.direction = LARGER if self._fades else SMALLER if SMALLER in directions else None
 
-    def plans(self, *, protect: bool) -> Iterator[Plan]:
-        """With `protect`, weights that are frozen, trained or perhaps trained are left as they are."""
+    def plans(self, *, protect: bool, spared: Collection[str] = ()) -> Iterator[Plan]:
+        """`protect` leaves frozen and trained weights as they are. Buffers and `spared` are always left."""
         watched = (weight for weight in self._graph.weights.values() if weight.layer in self._graph.selected)
         asked = [edit for remedy in self._remedies for edit in remedy.edits]
         lossless = {edit.name for edit in asked if edit.is_lossless}
-        free = {w.name for w in watched if w.name in lossless or not (protect and _is_protected(w))}
+        kept = {w.name for w in self._graph.weights.values() if w.is_buffer or (protect and _is_protected(w))}
+        free = {weight.name for weight in watched} - (kept.union(spared) - lossless)
         defects = [edit for edit in (*asked, *self._defects()) if edit.name in free]
         outliers = [edit for edit in self._outliers() if edit.name in free]
         targeted = self._plan([*defects, *outliers], free, is_targeted=True)
@@ -115,7 +122,11 @@ class Planner:
         smallest = self._plan([*defects, *head], free, is_targeted=True)
         everything = [self._plan([*asked, *self._redrawn(schemes), *defects], free) for schemes in self._styles()]
         first = [smallest, targeted] if head and not others else [targeted]
-        own = [self._plan(r.edits, free, is_targeted=True) for r in self._remedies[:1] if r.direction is None]
+        own = [
+            replace(self._plan(r.edits, free, is_targeted=True), advice=r.advice)
+            for r in self._remedies[:1]
+            if r.direction is None
+        ]
         ordered = [*own, *filter(self._is_enough, first), *everything]
         yield from (plan for plan in dict.fromkeys(ordered) if plan.edits)
 
@@ -228,7 +239,7 @@ class Planner:
     def _loud_positions(self) -> Iterator[Edit]:
         """Position tables and class tokens, where they would drown the tokens that they are added to."""
         for weight in self._graph.weights.values():
-            if weight.role == "shift" and weight.shape:
+            if weight.role == "shift" and len(weight.shape) > 1:
                 std = tied_std(weight.shape[-1])
                 if weight.rms > FAR_LARGER * (std if self._shrinks_tokens else 1.0):
                     yield normal(weight, std)

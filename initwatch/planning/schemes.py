@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from initwatch.analysis.gates import is_gate
 from initwatch.analysis.graph import Graph
 from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Node, Weight
 from initwatch.planning.edits import Edit, filled, normal, rounded
@@ -99,7 +100,7 @@ class Schemes:
             return self._plain(weight, math.sqrt(2 / weight.fan_in) / follower.factor)
         if style.critical and activation in ("tanh", "sigmoid") and weight.unit_axis is not None:
             if activation == "tanh":
-                return self._orthogonal(weight, 1.0)
+                return self.orthogonal(weight, 1.0)
             edit = self._plain(weight, 1 / SIGMOID_SLOPE / math.sqrt(weight.fan_in), "xavier")
             return replace(edit, centred=weight.fan_in > FEWEST_TO_CENTRE)
         scheme = style.scheme
@@ -108,7 +109,7 @@ class Schemes:
             scheme = "orthogonal" if is_orthogonal else "he" if activation in RELU_FAMILY | SOFT_RELUS else "xavier"
         if scheme == "orthogonal":
             is_rectified = activation in RELU_FAMILY and not style.gentle_loops
-            return self._orthogonal(weight, gain if is_rectified or not self.is_loop(weight) else 1.0)
+            return self.orthogonal(weight, gain if is_rectified or not self.is_loop(weight) else 1.0)
         edit = self._he(weight, gain, activation, slope) if scheme == "he" else self._xavier(weight, gain)
         return self._scaled_if_branch_end(edit, node) if style.scheme == "auto" else edit
 
@@ -124,20 +125,21 @@ class Schemes:
             if weight.magnitude and edit.std:
                 length = self._graph.weights[weight.magnitude]
                 yield filled(length, edit.std * math.sqrt(math.prod(weight.shape) / math.prod(length.shape)))
-            if weight.role in MATRIX_ROLES:
+            if weight.role in MATRIX_ROLES and not edit.rows:
                 biases = by_layer.pop(weight.layer, [])
                 yield from (filled(bias, 0) for bias in biases if bias.trainable and not self.is_deliberate(bias))
 
     def is_deliberate(self, bias: Weight) -> bool:
-        """Forget gates and class priors: beyond torch's default range, in a recurrent layer or the head."""
+        """Whether it is a class prior or a gate's: beyond torch's default range, in a head, a gate or a recurrence."""
         graph = self._graph
         node = graph.node_of(bias)
         matrices = graph.weights_of(node)
-        if not (node.kind == "recurrent" or bias.name in graph.head_weights) or not matrices:
+        is_head = bias.name in graph.head_weights
+        if not (is_head or node.kind == "recurrent" or is_gate(graph, node)):
             return False
         largest = max(bias.highest, -bias.lowest)
-        default_bound = 1.001 / math.sqrt(matrices[-1].fan_in)
-        return default_bound < largest < (LARGEST_GATE_BIAS if node.kind == "recurrent" else LARGEST_HEAD_BIAS)
+        default_bound = 1.001 / math.sqrt(matrices[-1].fan_in) if matrices else 0.0
+        return default_bound < largest < (LARGEST_HEAD_BIAS if is_head else LARGEST_GATE_BIAS)
 
     def _tied_std(self, weight: Weight) -> float:
         """A model that scales its logits down by itself has room for a larger table."""
@@ -201,7 +203,7 @@ class Schemes:
             return self._plain(weight, std, "xavier")
         return Edit(weight, f"xavier_{self._style.distribution}_", _gain_option(gain), std, "xavier")
 
-    def _orthogonal(self, weight: Weight, gain: float) -> Edit:
+    def orthogonal(self, weight: Weight, gain: float) -> Edit:
         shape = list(weight.shape)
         blocks = weight.blocks if weight.unit_axis is not None else 1
         shape[weight.unit_axis or 0] //= blocks

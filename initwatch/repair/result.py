@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from initwatch.report import Report
@@ -22,6 +22,10 @@ class Repair:
     """The tensors that `code` would write, when it was not applied."""
     code: str = ""
     """Plain PyTorch that makes the same change to a module named `model`."""
+    curves: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """The loss in each step of the trial, under "untouched" and "repaired". Empty if nothing was trained."""
+    is_proven: bool = False
+    """A copy with `code` applied trained clearly better than an untouched one."""
     _restore: Callable[[], None] = field(default=lambda: None, compare=False)
 
     def undo(self) -> None:

@@ -117,7 +117,7 @@ class Engine:
                 if known is not None:
                     known.firing.discard(rule)
             elif known is None or _gravity(finding) > _gravity(known.finding):
-                fired[rule] = _completed(finding, rule, context.record.step)
+                fired[rule] = completed(finding, rule, context.record.step)
         return fired
 
     def _run(self, rule: Rule, context: RuleContext) -> Finding | None:
@@ -156,7 +156,7 @@ class Engine:
         fault.firing.add(rule)
 
 
-def _completed(finding: Finding, rule: Rule, step: int) -> Finding:
+def completed(finding: Finding, rule: Rule, step: int) -> Finding:
     """With what the engine fills in. A built-in rule may date its finding to an earlier step."""
     path, _, line = (finding.source or "").rpartition(":")
     return replace(

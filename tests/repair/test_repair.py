@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from nets import Apply, batch, bits, he, loss_of, mlp, normal, sgd, train
-from rules.test_diagnosis import marked
 from torch import nn
 
 import initwatch
 from benchmarks.accuracy import CASES
+from benchmarks.scoring import LEARNS
 
 FAULTS = [case for case in CASES if case.cause == "init"]
 
@@ -36,13 +36,13 @@ def test_a_repaired_network_learns_with_the_optimizer_made_before():
     assert sum(train(model, optimizer, 300)[-20:]) / 20 < 1.1  # chance is 1.6
 
 
-@pytest.mark.parametrize("case", marked(FAULTS))
-def test_the_code_clears_the_alarm_on_a_fresh_copy(case):
+@pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
+def test_the_code_makes_a_fresh_copy_learn(case):
     run, fresh = case.build(0), case.build(0)
     repair = initwatch.fix(run.model, run.first_loss, optimizer=run.optimizer)
-    assert repair.changed and repair.after.ok and "initwatch" not in repair.code
+    assert repair.changed and repair.is_proven and "initwatch" not in repair.code
     exec(repair.code, {"model": fresh.model})
-    assert initwatch.check(fresh.model, fresh.first_loss, optimizer=fresh.optimizer).ok
+    assert fresh.train() < LEARNS * case.task.chance
 
 
 @given(st.lists(st.text(min_size=1).filter(lambda name: "." not in name), min_size=1, max_size=3, unique=True))
@@ -124,11 +124,11 @@ def test_trained_weights_are_only_redrawn_when_included():
     model = trained()
     with torch.no_grad():
         model[2].weight.mul_(1e6)
-    before, proposal = bits(model), fix(model)
+    before, proposal = bits(model), initwatch.fix(model, batch()[0])
     assert bits(model) == before and "2.weight" in proposal.proposed
     advice = proposal.before.findings[0].advice
     assert "trained" in advice[0].message and advice[-1].action == "decrease-variance"
-    assert "2.weight" in fix(model, include="2").changed
+    assert "2.weight" in initwatch.fix(model, batch()[0], include="2").changed
 
 
 def test_excluded_layers_are_left():

@@ -14,7 +14,14 @@ from torch import nn
 import initwatch
 from benchmarks.accuracy import CASES
 
-NOT_VISIBLE_AT_THE_START = {"open-forget-gates/shut", "loop-rnn-tanh/recurrent-std-0.01", "norm-tower/no-skips"}
+NOT_VISIBLE_AT_THE_START = {
+    "open-forget-gates/shut",
+    "loop-rnn-tanh/recurrent-std-0.01",
+    "gated-average/gates-open",
+    "linear-recurrence/fast-decay",
+    "selective-scan/large-steps",
+    "norm-tower/no-skips",
+}
 """See "What it misses" in docs/accuracy.md."""
 
 

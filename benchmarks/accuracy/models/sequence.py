@@ -85,6 +85,21 @@ class CharacterModel(nn.Module):
         return self.norm(self.blocks(self.embed(tokens) + self.positions)) @ self.embed.weight.T
 
 
+class SinusoidalCharacterModel(CharacterModel):
+    """Its positions are a fixed table, and its head is its own."""
+
+    def __init__(self, width: int = 48) -> None:
+        super().__init__(width=width)
+        del self.positions
+        angles = torch.arange(16)[:, None] * torch.logspace(0, -3, width // 2)
+        self.register_buffer("positions", torch.cat([angles.sin(), angles.cos()], 1))
+        self.head = nn.Linear(width, CHARACTERS)
+        nn.init.normal_(self.embed.weight)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.norm(self.blocks(self.embed(tokens) + self.positions)))
+
+
 class ClassTokenEncoder(nn.Module):
     """Reads the rows of an image; a class token, zero at the start, collects the answer."""
 

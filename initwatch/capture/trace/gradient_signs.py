@@ -14,10 +14,11 @@ from initwatch.dataflow import LOGISTIC, GradientSigns
 class SignCounter:
     def __init__(self, reducer: StatReducer) -> None:
         self._reducer = reducer
+        self._size = 0
         self._numbers: list[Number] = []
 
     def take(self, gradient: Tensor) -> None:
-        gradient = gradient.detach().float()
+        gradient, self._size = gradient.detach().float(), gradient.numel()
         parts = (gradient < 0).sum() / gradient.numel(), gradient.count_nonzero() / gradient.numel(), gradient.sum()
         self._numbers = [self._reducer.number(part) for part in (*parts, gradient.norm(1))]
 
@@ -25,7 +26,7 @@ class SignCounter:
         if not self._numbers:
             return None
         negative, nonzero, net, total = (read(number) or 0.0 for number in self._numbers)
-        return GradientSigns(negative, nonzero, net / gradient_scale, total / gradient_scale)
+        return GradientSigns(self._size, negative, nonzero, net / gradient_scale, total / gradient_scale)
 
 
 def count_signs(op: Operation, output: Tensor, reducer: StatReducer, guard: Guard) -> SignCounter | None:

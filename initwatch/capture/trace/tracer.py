@@ -270,7 +270,8 @@ class Tracer(TorchFunctionMode):
             derived = Derived(sources, is_view=False, is_linear=False, magnitude=sources[1])
         else:
             is_linear = op.name in LINEAR_STEPS and len(parameters) == 1 and parameters[0].is_linear
-            derived = Derived(sources, is_view=False, is_linear=is_linear)
+            negates = op.name in ("neg", "rsub") or (op.constant or 0) < 0
+            derived = Derived(sources, False, is_linear, is_negated=negates != (parameters or parents)[0].is_negated)
         for output in outputs:
             if not (output is operands[0] and output in self._derived) and output.is_floating_point():
                 self._derived[output] = derived

@@ -35,6 +35,7 @@ class Derived:
     is_view: bool = True
     is_linear: bool = True
     magnitude: Stored | None = None
+    is_negated: bool = False
 
 
 def measure(reducer: StatReducer, stored: Stored, use: Use, derived: Derived) -> Weight:
@@ -62,6 +63,7 @@ def measure(reducer: StatReducer, stored: Stored, use: Use, derived: Derived) ->
         multiplier=1.0 if derived.is_view else None,
         magnitude=derived.magnitude.name if derived.magnitude else None,
         padding_row=use.padding_row,
+        is_negated=derived.is_negated,
         is_patterned=lowest != highest and provenance.is_patterned(values),
         odd_rows=provenance.odd_rows(values) if use.role in DRAWN_ROLES and not is_sharded(stored.tensor) else None,
         initialiser=None if stored.tensor.requires_grad else provenance.initialiser_of(stored.info),
@@ -74,7 +76,8 @@ def measure(reducer: StatReducer, stored: Stored, use: Use, derived: Derived) ->
         others = sorted({1, len(rows) // 2, len(rows) - 1})
         weight = replace(weight, identical_units=len(rows) > 3 and all(rows[0].equal(rows[i]) for i in others))
     if weight.role in DRAWN_ROLES and not (weight.identical_units or weight.is_constant):
-        weight = replace(weight, row_correlation=_row_correlation(values))
+        older = values[: weight.odd_rows.start] if weight.odd_rows else values
+        weight = replace(weight, row_correlation=_row_correlation(older))
     return weight
 
 

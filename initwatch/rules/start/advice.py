@@ -17,7 +17,7 @@ SENTENCES = {
     "orthogonal": "Use orthogonal initialisation:",
     "scale-residual": "Scale down the last layer of each residual branch:",
     "reinitialize": "Give these tensors proper starting values:",
-    "reset-bias": "Set the biases to zero:",
+    "reset-bias": "Reset the biases:",
     "increase-variance": "Draw these weights with a larger variance:",
     "decrease-variance": "Draw these weights with a smaller variance:",
 }
@@ -30,7 +30,11 @@ def planner_for(context: RuleContext, rules: Iterable[Rule]) -> Planner:
 
 def advice_for_init(context: RuleContext, rules: Iterable[Rule], layers: Collection[str] = ()) -> tuple[Advice, ...]:
     planner = planner_for(context, rules)
-    plan, caution = next(planner.plans(protect=True), None), ""
+    patterned = {weight.name for weight in context.graph.weights.values() if weight.is_patterned}
+    plan, caution = (
+        next(planner.plans(protect=True, spared=patterned), None) or next(planner.plans(protect=True), None),
+        "",
+    )
     is_protected = any(w.trained is not False for w in context.graph.weights.values() if w.layer in layers)
     if plan is None or (is_protected and not any(edit.weight.layer in layers for edit in plan.edits)):
         plan = next(planner.plans(protect=False), None)
@@ -39,9 +43,9 @@ def advice_for_init(context: RuleContext, rules: Iterable[Rule], layers: Collect
         return (Advice("reinitialize", "Give the named layers proper starting values."),)
     direction, factor = plan.direction(planner.direction or SMALLER)
     action = plan.action or direction or "reinitialize"
-    advice = [Advice(action, caution + SENTENCES[action], code_for(plan.edits))]
-    if direction and direction != action and planner.direction:
+    advice = [Advice(action, caution + (plan.advice or SENTENCES[action]), code_for(plan.edits))]
+    if direction and direction != action and planner.direction and not plan.advice:
         more = "larger" if direction == LARGER else "smaller"
         amount = "" if factor is None else f": about {number(factor)} times {more} in standard deviation"
-        advice.append(Advice(direction, f"Any scheme will do that gives the weights a {more} variance{amount}."))
+        advice.append(Advice(direction, f"Any scheme will do that gives these weights a {more} variance{amount}."))
     return tuple(advice)

@@ -3,33 +3,22 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from initwatch.analysis import gains
 from initwatch.analysis.gains import Chain
 from initwatch.analysis.graph import Stage
-from initwatch.findings import Advice, Finding
+from initwatch.findings import Finding
 from initwatch.planning.plans import LEVEL_ENOUGH, SMALLER, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layer, layers_of, number, typical_stage
 from initwatch.rules.rule import Rank, Rule
-from initwatch.rules.thresholds import SOUND_NORM_GAIN, SOUND_SCALE
-
-ADD_SKIPS = Advice(
-    "add-skip-connections",
-    "Add skip connections and start each branch's last norm at zero gain, or use fewer layers. No scale of the "
-    "weights helps, as the norms undo it.",
-)
+from initwatch.rules.start import stacked_norms
+from initwatch.rules.thresholds import SOUND_SCALE
 
 
 def at_start(context: RuleContext) -> Finding | None:
     findings = (check(context, trunk) for trunk in context.graph.trunks for check in (_forward, _backward))
     return next(filter(None, findings), None)
-
-
-def _is_most_of(factor: float, product: float) -> bool:
-    """Whether it is larger than all the product's other factors together."""
-    return factor > product / factor if factor else False
 
 
 def _size(stage: Stage) -> float:
@@ -48,8 +37,8 @@ def _forward(context: RuleContext, trunk: list[Stage]) -> Finding | None:
         (peak, limits.exploding_inside),
     ):
         growth, chain = _size(stage) / start, Chain.of(trunk[: trunk.index(stage) + 1], gains.forward).watched(graph)
-        growing = chain.only(lambda _, gain: gain > 1).driving()
-        by_fresh = _is_most_of(growing.fresh(graph).total, limit)
+        growing = chain.growing()
+        by_fresh = gains.is_most_of(growing.fresh(graph).total, limit)
         if growing.stages and growth > limit * (1 if by_fresh else limits.trained_allowance):
             where = layer(stage.weighted[-1].layer)
             symptom = f"Exploding activations: {where} gives {number(growth)} times the size of the input."
@@ -60,35 +49,27 @@ def _forward(context: RuleContext, trunk: list[Stage]) -> Finding | None:
 def _backward(context: RuleContext, trunk: list[Stage]) -> Finding | None:
     graph, limits = context.graph, context.limits
     chain = Chain.of(trunk, gains.backward).watched(graph)
-    growing = chain.only(lambda _, gain: gain > 1).driving()
-    if not growing.stages:
+    growing = chain.growing()
+    if not growing.stages or stacked_norms.is_their_doing(graph, growing):
         return None
-    # Before a norm, a small activation has a large gradient, and the two cancel.
-    growth = chain.total * min(chain.stages[0].start.rms or 1.0, 1.0)
+    growth = chain.gradient_growth
     normalised = growing.only(lambda stage, _: stage.is_normalised)
-    by_norms = _is_most_of(normalised.total, growing.total)
+    by_norms = gains.is_most_of(normalised.total, growing.total)
     has_skips = any(node.index in graph.residual_sums for stage in normalised.stages for node in stage.nodes)
     limit = limits.exploding_backward
     if by_norms:
         limit = limits.exploding_residual if has_skips else limits.exploding_normalised
-    if growth <= limit * (1 if _is_most_of(growing.fresh(graph).total, limit) else limits.trained_allowance):
+    if growth <= limit * (1 if gains.is_most_of(growing.fresh(graph).total, limit) else limits.trained_allowance):
         return None
     first = layer(chain.stages[0].weighted[0].layer)
     symptom = f"Exploding gradients: the input of {first} gets {number(chain.total)} times the last layer's gradient."
-    finding = _finding(context, trunk, growing, symptom, "gradient", chain.total)
-    weights = [weight for stage in growing.stages for node in stage.weighted for weight in graph.weights_of(node)]
-    hidden_by_norm = all(graph.follower(graph.node_of(w)).is_normalised for w in weights if w.gain > SOUND_SCALE)
-    norm_gains = [w for stage in growing.stages for node in stage.nodes for w in graph.weights_of(node, ["gain"])]
-    if by_norms and hidden_by_norm and all(weight.rms < SOUND_NORM_GAIN for weight in norm_gains):
-        message = f"{finding.message} Normalisation does this at any scale of the weights."
-        return replace(finding, cause="architecture", message=message, advice=(ADD_SKIPS,))
-    return finding
+    return _finding(context, trunk, growing, symptom, "gradient", chain.total)
 
 
 def _finding(
     context: RuleContext, trunk: list[Stage], growing: Chain, symptom: str, what: str, total: float
 ) -> Finding:
-    if _is_most_of(max(growing.gains) / SOUND_SCALE, growing.total):
+    if gains.is_most_of(max(growing.gains) / SOUND_SCALE, growing.total):
         growing = growing.only(lambda _, gain: gain == max(growing.gains))
     first = growing.stages[0]
     if len(growing.stages) == 1:

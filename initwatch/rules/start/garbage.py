@@ -6,7 +6,8 @@ import math
 from dataclasses import replace
 
 from initwatch.dataflow import DRAWN_ROLES, Weight
-from initwatch.findings import Finding
+from initwatch.findings import Advice, Finding
+from initwatch.planning.edits import Edit, restored
 from initwatch.planning.plans import Remedy
 from initwatch.planning.schemes import Schemes
 from initwatch.rules.context import RuleContext
@@ -19,10 +20,15 @@ SMALLEST_DRAWN = 1e-24
 """No scheme draws a matrix this small, while pointers and small integers, read as floats, are smaller still."""
 
 
+def _is_constant(weight: Weight) -> bool:
+    """A value that somebody chose for a purpose that we cannot know: a buffer, or a frozen parameter in its place."""
+    return weight.role == "buffer" or (not weight.trainable and weight.role in ("shift", "scale", "other"))
+
+
 def is_garbage(weight: Weight, limit: float) -> bool:
     if math.isnan(weight.highest):
         return True
-    if weight.role == "buffer":  # masks and running minima hold infinities on purpose
+    if _is_constant(weight):  # masks and running minima hold infinities on purpose
         return limit * BUFFER_ALLOWANCE < weight.highest < math.inf
     if weight.role == "running-variance":
         return weight.lowest < 0 or weight.highest > limit * BUFFER_ALLOWANCE
@@ -43,7 +49,10 @@ def check(context: RuleContext) -> Finding | None:
         "Memory from to_empty() or torch.empty() looks like this."
     )
     evidence = {"lowest": first.lowest, "highest": first.highest}
-    return Finding("garbage", "error", "init", message, layers_of(bad), evidence=evidence)
+    unknown = [weight.name for weight in bad if _replacement(Schemes(graph), weight) is None]
+    by_hand = Advice("reinitialize", f"Compute {listed(unknown)} again as the module's constructor does, or load it.")
+    advice = (by_hand,) * bool(unknown)
+    return Finding("garbage", "error", "init", message, layers_of(bad), evidence=evidence, advice=advice)
 
 
 def remedy(context: RuleContext) -> Remedy:
@@ -51,13 +60,22 @@ def remedy(context: RuleContext) -> Remedy:
     graph, schemes = context.graph, Schemes(context.graph)
     bad = [weight for weight in graph.weights.values() if is_garbage(weight, context.limits.garbage)]
     layers = {weight.layer for weight in bad} - {""}
-    doubtful = [w for w in graph.weights.values() if w.layer in layers and w.role not in {*DRAWN_ROLES, "buffer"}]
-    doubtful += [w for w in graph.weights.values() if w.role == "running-variance" and w.is_zero]
-    edits = [
-        replace(schemes.edit(w), action="reinitialize", is_lossless=not w.trained or w.role not in DRAWN_ROLES)
-        for w in bad
+    doubtful = [w for w in graph.weights.values() if w.layer in layers and w.role not in DRAWN_ROLES and w.trainable]
+    statistics = [
+        w
+        for w in graph.weights.values()
+        if w.role.startswith("running") and (w.layer in layers or (w.role == "running-variance" and w.is_zero))
     ]
-    return Remedy(edits=[*edits, *map(schemes.edit, doubtful)])
+    edits = [edit for weight in (*bad, *statistics) if (edit := _replacement(schemes, weight))]
+    return Remedy(edits=[*edits, *(replace(schemes.edit(w), is_lossless=not w.trained) for w in doubtful)])
+
+
+def _replacement(schemes: Schemes, weight: Weight) -> Edit | None:
+    """A frozen matrix should have been loaded, and one NaN does not make a trained one worthless."""
+    if weight.is_buffer or _is_constant(weight):
+        return restored(weight)
+    is_lossless = weight.role not in DRAWN_ROLES or (weight.trainable and not weight.trained)
+    return replace(schemes.edit(weight), action="reinitialize", is_lossless=is_lossless)
 
 
 RULES = (Rule("garbage", check, "start", Rank.START + 10, remedy=remedy),)

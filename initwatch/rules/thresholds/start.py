@@ -43,7 +43,9 @@ class StartThresholds:
     large_bias: float = 20.0
     """A hidden bias this large leaves a signal of size 1 a twentieth of what the next layer sees."""
     drowned: float = 0.03
-    """The input's share of its sum with a large position table. At 0.06 a model still learns."""
+    """The input's share of its sum with a large position table. At 0.06 a model of real-valued inputs still learns."""
+    drowned_tokens: float = 0.12
+    """The same for token embeddings. A small GPT stays at the unigram loss for hundreds of steps even at 0.14."""
     garbage: float = 1e8
     """No scheme and no training gives a weight of this size, while random bits mostly do."""
     dead: float = 0.98
@@ -64,6 +66,20 @@ class StartThresholds:
     """The spread of logits from a tied embedding that puts the loss about as far above chance."""
     time_gain: float = 30.0
     """A gradient's growth through time. Orthogonal and identity starts stay under 10."""
+    output_slope: float = 2e-3
+    """Of an output's activation, over the batch. A sigmoid's falls to this beyond 6, and a tanh's beyond 4."""
+    rare_positives: float = 0.005
+    """The share of positive targets at which even odds cost over 20 times the base rate's loss."""
+    negatives_push: float = 20.0
+    """The loss's slope along a shift of all the logits. A mean gives at most 1; a sum over the negatives, hundreds."""
+    carried: float = 0.01
+    """The share of its input that a stack of highway layers carries through. Seven unbiased gates leave this."""
+    memory: float = 1e-3
+    """The share of a state that is left after the whole sequence."""
+    remembered: float = 1e-5
+    """The share of the output that depends on the input. Below this it is little more than float32's rounding."""
+    step_size: float = 0.3
+    """A state-space layer's smallest. At a decay rate of 1, its state is then down to 5% after ten tokens."""
     residual_growth: float = 30.0
     """Of the stream through blocks without a norm: about 7 blocks that each add as much as they receive."""
 
