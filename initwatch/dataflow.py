@@ -48,6 +48,18 @@ SQUASHERS = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0), "hardsigmoid": (0.0, 1.
 """Activations that saturate, with their range."""
 LOGISTIC = frozenset({"sigmoid", "log_sigmoid", "binary_cross_entropy_with_logits"})
 """Operations that read their operand as the logits of yes-or-no answers."""
+DISTANCES = frozenset({"pow", "square", "abs", "norm", "linalg_norm", "linalg_vector_norm"})
+"""They turn a difference into a distance."""
+
+
+def is_weighted(kind: Kind, operation: str) -> bool:
+    """Whether an operation is a layer, of the model or of another network."""
+    return kind in WEIGHTED_KINDS or operation in ("linear", "embedding") or operation.startswith("conv")
+
+
+def is_named_loss(operation: str) -> bool:
+    """Whether it is one of torch's loss functions."""
+    return operation.endswith("_loss") or "cross_entropy" in operation or operation == "kl_div"
 
 
 class GradientSigns(NamedTuple):
@@ -145,6 +157,69 @@ def unnumbered(name: str) -> str:
     return re.sub(r"\d+", "#", name)
 
 
+class Place(NamedTuple):
+    """An operation, and where it ran."""
+
+    operation: str
+    layer: str | None
+    source: str | None
+
+
+class Axis(NamedTuple):
+    """One of the things that a tensor's dimension counts. A flattened dimension counts several."""
+
+    size: int
+    origin: tuple[int, ...] | None = None
+    """The input's node and its dimension, then the number of the piece for each time that it was split."""
+    is_features: bool = False
+    """It counts a layer's units."""
+    moved: Place | None = None
+    """The reshape that put an input's axis somewhere else by its size alone, and so scrambled the values."""
+
+
+Layout = tuple[tuple[Axis, ...], ...]
+"""The axes of each dimension. A dimension of size 1 has none."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """The values that a softmax, a normalisation or a sequence layer takes together."""
+
+    along: tuple[Axis, ...]
+    beside: tuple[Axis, ...]
+    """The axes that it treats as separate rows or sequences."""
+    width: int
+    sees_ahead: bool = False
+    """Each position's result depends on the next position."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A prediction that meets a target on the way to the loss. The statistics are the target's."""
+
+    prediction: int
+    layout: Layout
+    """Of the prediction."""
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    """Of the prediction and of the target."""
+    is_swapped: bool = False
+    """The target comes first among the arguments."""
+    is_given: bool = True
+    """The target needs no gradient."""
+    is_index: bool = False
+    """The target holds whole numbers that pick a class."""
+    ignored: float = 0.0
+    """The share of those that the loss leaves out."""
+    lowest: float = 0.0
+    highest: float = 0.0
+    values: tuple[float, ...] = ()
+    """A sample, without those that the loss ignores."""
+    copies: tuple[tuple[int, ...], int] | None = None
+    """If the target is an input: the origin of that input's time axis, and by how many positions it is shifted."""
+    slope: float | None = None
+    """The mean sign of the loss's gradient at the result. For a difference, at the distance made of it."""
+
+
 @dataclass(frozen=True)
 class Node:
     """One operation. Figures are those of its result, and None where there is none to measure."""
@@ -179,6 +254,26 @@ class Node:
     channels_first: bool | None = None
     stacked_layers: int = 1
     """Of a fused recurrent module."""
+    source: str | None = None
+    """The user's nearest line, as "path:line"."""
+    numbers: tuple[float | None, ...] = ()
+    """Its first few arguments, with None for each that is not a plain number."""
+    differentiable: bool = True
+    """A gradient could go back from it to a weight."""
+    in_custom_function: bool = False
+    """It ran in the `forward` of an `autograd.Function`, such as a reentrant checkpoint."""
+    is_cut: bool = False
+    """An input is differentiable, and its result is not."""
+    cut_weight: Place | None = None
+    """Where a trainable weight that it uses was taken off the graph."""
+    foreign_shape: tuple[int, ...] | None = None
+    """Of a trainable matrix that it uses, and that is not the model's."""
+    made_at: str | None = None
+    """The line that made that matrix, if it was made during the pass."""
+    span: Span | None = None
+    comparison: Comparison | None = None
+    feature_sizes: tuple[float, ...] = ()
+    """Of a first layer: the root mean square of each feature that it is given."""
 
 
 @dataclass(frozen=True)
@@ -189,3 +284,5 @@ class Dataflow:
     weights: Mapping[str, Weight] = field(default_factory=dict)
     selected: frozenset[str] = frozenset()
     """The modules that `include` and `exclude` leave in."""
+    roots: Mapping[int, Layout] = field(default_factory=dict)
+    """The nodes that the backward pass started from: the loss or, where that was not followed, the outputs."""

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from initwatch.dataflow import Dataflow
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +108,9 @@ class OptimizerFacts:
     gradients_piled: bool = False
     rounded_away: float | None = None
     """The share of 16-bit weights that had a gradient and that the step left as they were."""
+    foreign_shapes: frozenset[tuple[int, ...]] = frozenset()
+    """Of the parameters that an optimizer holds and that are not the model's."""
+    maximizes: bool = False
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,20 @@ class Stoppage:
     backward_passes: int
 
 
+@dataclass(frozen=True, eq=False)
+class BatchSample:
+    """Some rows and columns of a batch of `size` samples."""
+
+    size: int
+    inputs: np.ndarray
+    targets: np.ndarray | None
+    """Where the loss is one of torch's own, and has a target for each sample."""
+    is_new: bool
+    """The input is another tensor than in the batch sampled before."""
+    share: float | None
+    """Of the tensor that the input is a view of."""
+
+
 @dataclass(frozen=True)
 class StepRecord:
     """Everything known about one recorded step. `layers` is in execution order."""
@@ -183,6 +203,8 @@ class StepRecord:
     loss_facts: LossFacts | None = None
     attention: Mapping[str, float] = field(default_factory=dict)
     """The largest attention score of a sample, by layer. Measured in some detailed steps."""
+    batches: tuple[BatchSample, ...] = ()
+    """Of the run's first few detailed steps."""
     stoppage: Stoppage | None = None
     unseen: tuple[str, ...] = ()
     """What could not be measured, each as a sentence. With any, the run cannot be called sound."""

@@ -225,3 +225,41 @@ def unobserved() -> Iterator[None]:
     dispatch_modes_off = torch.utils._python_dispatch._disable_current_modes() if has_modes else nullcontext()
     with without_function_modes(), dispatch_modes_off, torch.no_grad():
         yield
+
+
+def creation_order(node: Any) -> int:
+    """An autograd node comes after all that feed it."""
+    return node._sequence_nr()
+
+
+def put_mode_beneath(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Add a function mode that outlasts the `with` blocks now open. A default device has to stay at the bottom."""
+    modes = _take_function_modes()
+    devices = sum(hasattr(other, "old_device") for other in modes[:1])  # `with torch.device()` does not set this
+    for other in (*modes[:devices], mode, *modes[devices:]):
+        torch.overrides._push_mode(other)
+
+
+def remove_mode(mode: torch.overrides.TorchFunctionMode) -> bool:
+    """Take a function mode from wherever it is on this thread's stack. It is not there while it handles a call."""
+    modes = _take_function_modes()
+    for other in modes:
+        if other is not mode:
+            torch.overrides._push_mode(other)
+    return any(other is mode for other in modes)
+
+
+def _take_function_modes() -> list[Any]:
+    return [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def starts_compiled_call(code: Any) -> bool:
+    """Whether this is the code of the wrapper that `torch.compile` puts around a function."""
+    if not code.co_filename.endswith("eval_frame.py"):
+        return False
+    context = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_TorchDynamoContext", None)  # it may be loading
+    return context is not None and code in context.__call__.__code__.co_consts
+
+
+def inside_compiled_call() -> bool:
+    return any(starts_compiled_call(frame.f_code) for frame in _frames())

@@ -11,7 +11,9 @@ from statistics import median
 
 from initwatch.analysis.course import Course
 from initwatch.analysis.graph import Graph, Stage, ratio
+from initwatch.analysis.loss import LossGraph
 from initwatch.analysis.training import mostly_trained
+from initwatch.dataflow import Dataflow
 from initwatch.findings import Cause
 from initwatch.records import LayerStats, StepRecord
 from initwatch.rules.thresholds import PASSED_ON, SETTLING_RECORDS, SOUND_SCALE, Thresholds
@@ -76,6 +78,13 @@ class RuleContext:
         """The latest dataflow, which only the rules for the start may ask for."""
         assert self.record.dataflow is not None
         return self.first_graph if self.first_graph and self.record is self.first else Graph(self.record.dataflow)
+
+    @cached_property
+    def loss_graph(self) -> LossGraph:
+        """Of this record's dataflow, or else of the first one's. It is empty if neither has one."""
+        if self.record.dataflow is not None:
+            return LossGraph(self.graph, self.record.dataflow)
+        return LossGraph(self.first_graph or Graph(Dataflow()), self.first.dataflow or Dataflow())
 
     @property
     def is_adaptive(self) -> bool:

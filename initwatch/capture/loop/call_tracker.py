@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from initwatch.capture import compat, process_hooks
 from initwatch.capture.autograd_graph import on_gradient
@@ -29,6 +29,7 @@ from initwatch.capture.stats.attention import AttentionProbe
 from initwatch.capture.stats.logits import LogitSample
 from initwatch.capture.stats.readings import Listen, take_reading
 from initwatch.capture.stats.reducer import StatReducer
+from initwatch.capture.trace.follower import HAVE_FUSED_PATHS, LossFollower
 from initwatch.capture.trace.tracer import Tracer
 
 KEPT_INPUT_BYTES = 32 << 20
@@ -36,7 +37,6 @@ KEPT_INPUT_BYTES = 32 << 20
 SMALLEST_CALL_BYTES = 1 << 13
 """Its random state alone takes most of this."""
 FROZEN_CALLS_KEPT = 256
-HAVE_FUSED_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
 Target = ModuleInfo | Callable[..., Any]
 """A module of the model, or a function that calls some."""
@@ -80,6 +80,7 @@ class CallTracker:
         """Some of those were made by a reentrant checkpoint, and will be made again with gradients."""
         self._traced: weakref.WeakKeyDictionary[Call, int] = weakref.WeakKeyDictionary()
         """Those that wait for their backward pass, with their thread."""
+        self._follower: LossFollower | None = None
 
     def follow(self, plan: Plan) -> None:
         """Measure the coming calls by `plan`. Only those before the next backward pass are traced."""
@@ -106,6 +107,14 @@ class CallTracker:
         if torch.jit.is_tracing() or compat.inside_transform():
             return None
         return self._enter_model(target if info is None else info.module, info, args, kwargs, is_checkpointed)  # type: ignore[arg-type]
+
+    def loss_ends(self, roots: Sequence[Tensor]) -> None:
+        """Call first when a backward pass for the weights starts."""
+        if self._is_tracing:
+            self._stop_following()
+            thread = threading.get_ident()
+            for tracer in {call.tracer for call, own in self._traced.items() if own == thread and call.tracer}:
+                tracer.take_roots(roots)
 
     def backward_starts(self, backward: BackwardPass | None) -> None:
         self._sink.begin(backward)
@@ -138,7 +147,13 @@ class CallTracker:
         if self._plan.traced:
             self._drop_tracers()
 
+    def _stop_following(self) -> None:
+        if self._follower is not None:
+            self._follower.stop()
+            self._follower = None
+
     def _drop_tracers(self) -> None:
+        self._stop_following()
         for call in list(self._traced):
             call.tracer = None
         self._traced.clear()
@@ -146,6 +161,7 @@ class CallTracker:
     def _enter_model(
         self, function: Callable[..., Any], info: ModuleInfo | None, args: Any, kwargs: Any, is_checkpointed: bool
     ) -> Leave | None:
+        self._stop_following()
         if self._devices is None:
             self._devices = accelerators(self._model_index.model)
         devices = self._devices
@@ -194,6 +210,8 @@ class CallTracker:
         if self._plan.detailed:
             self.latest = call
             call.logits = None if self._plan.replayed else LogitSample.of_output(self._guard, output)
+        if call.tracer is not None and self._observer is not None and self._is_tracing and not is_frozen:
+            self._follower = LossFollower(call.tracer)
 
     def _keep(self, call: Call) -> None:
         """The earlier calls give up their inputs, oldest first, unless a replay is waiting for them."""

@@ -37,7 +37,7 @@ def facts(optimizers: Sequence[Optimizer], infos: Iterable[ModuleInfo], reached:
     holding = {id(parameter) for parameter in held(optimizers)}
     ours = {id(parameter) for info in infos for parameter in info.parameters()}
     trainable = ((info.name, [id(w) for w in info.weights() if w.requires_grad]) for info in infos)
-    strangers = (parameter for parameter in held(optimizers) if id(parameter) not in ours)
+    strangers = [parameter for parameter in held(optimizers) if id(parameter) not in ours]
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
     return OptimizerFacts(
@@ -46,6 +46,8 @@ def facts(optimizers: Sequence[Optimizer], infos: Iterable[ModuleInfo], reached:
         count=len(optimizers),
         outside=tuple(name for name, weights in trainable if weights and holding.isdisjoint(weights)),
         foreign_params_without_grad=sum(p.requires_grad and p.grad is None and id(p) not in reached for p in strangers),
+        foreign_shapes=frozenset(tuple(parameter.shape) for parameter in strangers),
+        maximizes=any(group.get("maximize") for group in groups),
         eps_underflows=any(map(_eps_underflows, groups)),
     )
 

@@ -12,6 +12,7 @@ from initwatch.capture.loop.flight_recorder import FlightRecorder
 from initwatch.capture.loop.loss import RecentTargets
 from initwatch.capture.loop.step import Step
 from initwatch.capture.model.index import ModelIndex
+from initwatch.capture.stats.batches import BatchSampler
 from initwatch.capture.stats.summary import Summary
 from initwatch.records import StepPoint, StepRecord
 
@@ -40,7 +41,7 @@ class Publisher:
         self.ranks = distributed.Ranks(list(model_index.modules), client.note) if distributed.is_distributed() else None
         self._unsteady_steps = 0
         """Since the last record: steps in which the model predicted without learning, or another network trained."""
-        self._client = client
+        self._client, self._batches = client, BatchSampler()
         self._points: list[StepPoint] = []
 
     def see(self, step: Step) -> None:
@@ -49,6 +50,8 @@ class Publisher:
             self.flight_recorder.see(step.number, step.loss, step.worst_loss, step.worst_calls)
             if step.plan.detailed:
                 self.flight_recorder.note_inputs(step.worst_calls)
+                inputs = [tensor for call in step.worst_calls[:1] for tensor in call.inputs()]
+                self._batches.add(inputs, step.worst_loss.targets if step.worst_loss else None)
             if step.losses:
                 self.targets.add(step.losses[-1])
 
@@ -76,5 +79,5 @@ class Publisher:
         record = self.ranks.merge(summary) if self.ranks is not None and is_shared else summary.finish()
         for point in record.points if self.ranks is not None else ():
             self._client.on_point(point)
-        self._client.on_record(record)
+        self._client.on_record(replace(record, batches=self._batches.samples))
         return record

@@ -165,6 +165,7 @@ class Recorder(process_hooks.Subscriber):
     def backward_starts(self, backward: Backward) -> None:
         made, plan = None, self.step.plan
         if backward.trains:
+            self._tracker.loss_ends(backward.roots)
             self._review_gradients(backward)
             scale, is_suspect = backward.scale(), plan.recorded or self._non_finite.origin is not None
             loss = Loss.of(backward.roots, scale, detailed=plan.detailed, is_suspect=is_suspect)

@@ -21,6 +21,7 @@ from initwatch.capture.replay.replay import replaying
 from initwatch.capture.stats.readings import weight_gradients
 from initwatch.capture.stats.reducer import StatReducer
 from initwatch.capture.stats.summary import Summary, add_dataflow, summarise
+from initwatch.capture.tensors import tensors_in
 from initwatch.records import StepRecord
 
 DEAR_WEIGHT_GRADIENTS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -44,6 +45,7 @@ def measure_again(
                 args, kwargs = linked((args, kwargs), call.sources, made)
                 outputs.append((call, call_between(replay.guard, tracker.enter, function, function, args, kwargs)))
             made |= {(call.order, position): tensor for position, tensor in enumerate(differentiable(outputs[-1][1]))}
+        tracker.loss_ends([tensor for _, output in outputs for tensor in tensors_in(output)])
         tracker.backward_starts(backward)
         reached = replay.backward(outputs)
         tracker.backward_ends(insist=True)

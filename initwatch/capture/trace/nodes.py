@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -16,18 +15,35 @@ from initwatch.capture.tensors import is_readable
 from initwatch.capture.trace import fused, operations
 from initwatch.capture.trace.gradient_signs import SignCounter, count_signs
 from initwatch.capture.trace.operations import Operation
-from initwatch.dataflow import RECTIFIERS, SQUASHERS, Kind, Node
+from initwatch.dataflow import RECTIFIERS, SQUASHERS, Comparison, Kind, Node, Place, Span, is_weighted
+
+MOST_FEATURES = 4096
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Draft:
+    """See `Node` for the fields that the two share."""
+
     index: int
     kind: Kind
     operation: str
     layer: str | None
     inputs: list[Draft]
-    tracks_gradient: bool
-    weights: list[str] = field(default_factory=list)
+    source: str | None
+    tracks_gradient: bool = True
+    weights: Sequence[str] = ()
+    is_learnt: bool = False
+    """It, or something that feeds it, has weights."""
+    numbers: tuple[float | None, ...] = ()
+    differentiable: bool = False
+    in_custom_function: bool = False
+    is_cut: bool = False
+    cut_weight: Place | None = None
+    foreign_shape: tuple[int, ...] | None = None
+    made_at: str | None = None
+    span: Span | None = None
+    comparison: Comparison | None = None
+    feature_sizes: Tensor | None = None
     constant: float | None = None
     channels_first: bool | None = None
     stacked_layers: int = 1
@@ -44,11 +60,17 @@ class Draft:
     signs: SignCounter | None = None
 
     def __post_init__(self) -> None:
+        self.is_learnt = is_weighted(self.kind, self.operation)
+        for above in self.inputs:
+            self.is_learnt |= above.is_learnt
+            self.differentiable |= above.differentiable
         self.channels_first = self.inputs[0].channels_first if self.inputs else None
 
-    def refine(self, function: Any, op: Operation, output: Tensor, reducer: StatReducer, guard: Guard) -> None:
+    def refine(self, op: Operation, output: Tensor, reducer: StatReducer, guard: Guard) -> None:
         """Settle what depends on which operands carry the signal."""
-        self.constant = op.constant
+        self.constant, self.is_learnt = op.constant, self.is_learnt or self.differentiable
+        if self.kind != "dense":
+            self.numbers = op.numbers()
         self.signs = count_signs(op, output, reducer, guard) if is_readable(output) else None
         if op.channels_first is not None:
             self.channels_first = op.channels_first
@@ -68,7 +90,7 @@ class Draft:
             self.take_peak(fused.attention_peak(query, key, op.kwargs.get("scale")), reducer)
         elif op.name in operations.RECURRENT:
             self.stacked_layers = op.args[4 if isinstance(op.args[3], bool) else 5]
-            self.time_probe = fused.time_gain_probe(function, op)
+            self.time_probe = fused.time_gain_probe(op.function, op)
 
     def take_peak(self, peak: Tensor | None, reducer: StatReducer) -> None:
         self.peak = None if peak is None else reducer.number(peak)
@@ -84,6 +106,12 @@ class Draft:
         elif self.operation in SQUASHERS and not output.is_complex():
             self.saturated = reducer.number(units.saturated_count(output, self.operation, applied=True))
 
+    def measure_features(self, operand: Tensor) -> None:
+        if is_readable(operand) and operand.dim() > 1:
+            columns = operand.detach().movedim(1 if self.channels_first else -1, 0)
+            if 1 < len(columns) <= MOST_FEATURES:
+                self.feature_sizes = columns.abs().float().square().flatten(1).mean(1).sqrt()
+
     def finish(self, gradient_scale: float) -> Node:
         mean = rms = signal = None
         total, deviations = map(read, self.moments[1:]) if self.moments else (None, None)
@@ -96,27 +124,38 @@ class Draft:
         saturated = read(self.saturated)
         time_gain, time_fade, time_steps = self.time_probe() if self.time_probe else (None, None, 0)
         return Node(
-            self.index,
-            self.kind,
-            self.operation,
-            self.layer,
-            tuple(draft.index for draft in self.inputs),
-            tuple(self.weights),
-            self.constant,
-            self.tracks_gradient,
-            self.size,
-            self.samples,
-            mean,
-            rms,
-            signal,
-            None if squares is None else math.sqrt(squares),
-            read(self.dead),
-            None if saturated is None else saturated / self.size,
-            read(self.peak),
-            time_gain,
-            time_steps,
-            time_fade,
-            self.signs.finish(gradient_scale) if self.signs else None,
-            self.channels_first,
+            index=self.index,
+            kind=self.kind,
+            operation=self.operation,
+            layer=self.layer,
+            inputs=tuple([draft.index for draft in self.inputs]),
+            weights=tuple(self.weights),
+            constant=self.constant,
+            tracks_gradient=self.tracks_gradient,
+            size=self.size,
+            samples=self.samples,
+            mean=mean,
+            rms=rms,
+            signal=signal,
+            grad_norm=None if squares is None else math.sqrt(squares),
+            dead=read(self.dead),
+            saturated=None if saturated is None else saturated / self.size,
+            peak=read(self.peak),
+            time_gain=time_gain,
+            time_steps=time_steps,
+            time_fade=time_fade,
+            gradient_signs=self.signs.finish(gradient_scale) if self.signs else None,
+            channels_first=self.channels_first,
             stacked_layers=self.stacked_layers,
+            source=self.source,
+            numbers=self.numbers,
+            differentiable=self.differentiable,
+            in_custom_function=self.in_custom_function,
+            is_cut=self.is_cut,
+            cut_weight=self.cut_weight,
+            foreign_shape=self.foreign_shape,
+            made_at=self.made_at,
+            span=self.span,
+            comparison=self.comparison,
+            feature_sizes=() if self.feature_sizes is None else tuple(self.feature_sizes.tolist()),
         )

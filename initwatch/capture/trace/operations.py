@@ -5,10 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from initwatch.capture import compat
+from initwatch.capture.tensors import is_readable
 from initwatch.dataflow import Kind, Role
 
 
@@ -25,8 +29,13 @@ VIEWS = _names("""
 """They rearrange, pick or copy values, so the result stands for their first argument."""
 IGNORED = _names("""
     zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones new_empty new_full
-    new_tensor new backward grad register_hook retain_grad set
+    new_tensor new backward grad register_hook retain_grad set dim size numel len is_floating_point stride
 """)
+ESCAPES = _names("item tolist numpy array")
+"""They take values out of torch."""
+OVER_CLASSES = _names("softmax log_softmax log")
+"""Indexing their results with a tensor picks each sample's class."""
+FROM_PYTHON = _names("tensor as_tensor asarray")
 ACTIVATIONS = _names("""
     relu relu6 leaky_relu prelu rrelu elu selu celu gelu silu mish hardswish softplus glu tanh sigmoid hardsigmoid
     hardtanh softsign sin cos
@@ -60,7 +69,7 @@ NORM_ROLES: dict[str, Role] = {
 }
 
 
-@dataclass
+@dataclass(slots=True)
 class Use:
     """One tensor's part in an operation. Axes are those of the tensor as it was passed."""
 
@@ -73,11 +82,14 @@ class Use:
     padding_row: int | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Operation:
     name: str
     args: Sequence[Any]
     kwargs: dict[str, Any]
+    function: Any = None
+    tracks_gradient: bool = True
+    in_custom_function: bool = False
     kind: Kind = "other"
     uses: list[Use] = field(default_factory=list)
     constant: float | None = None
@@ -92,15 +104,43 @@ class Operation:
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
+    def numbers(self) -> tuple[float | None, ...]:
+        """The first three arguments, with None for each that is not a plain number."""
+        low, high = ("min_val", "max_val") if self.name == "hardtanh" else ("min", "max")
+        arguments = self.args[0] if self.args else None, self.argument(1, low), self.argument(2, high)
+        return tuple([float(a) if type(a) in (int, float) else None for a in arguments])  # type: ignore[arg-type]
+
 
 def name_of(function: Callable[..., Any]) -> str:
-    """The same for `F.relu`, `torch.relu_` and `Tensor.relu`."""
-    return str(getattr(function, "__name__", "")).strip("_")
+    return identify(getattr(function, "__name__", ""))[0]
 
 
-def is_in_place(function: Callable[..., Any]) -> bool:
-    name = str(getattr(function, "__name__", ""))
-    return name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+@cache
+def identify(function_name: str) -> tuple[str, bool]:
+    """A name that is the same for `F.relu`, `torch.relu_` and `Tensor.relu`, and whether it works in place."""
+    is_in_place = function_name in IN_PLACE_OPERATORS or (function_name[-1:] == "_" and function_name[-2:] != "__")
+    return "item" if function_name == "__float__" else function_name.strip("_"), is_in_place
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """An ordinary dense tensor of any type, which may be empty."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta or compat.is_transformed(tensor))
+        and (type(tensor) is Tensor or not compat.is_wrapper_subclass(tensor))
+    )
+
+
+def makes_matrix(op: Operation, operands: Sequence[Tensor], result: Tensor) -> bool:
+    """Whether the result is a matrix in memory of its own."""
+    is_alias = op.name in ("get", "detach") or compat.base(result) is not None or any(t is result for t in operands)
+    return not is_alias and result.dim() > 1 and is_readable(result)
+
+
+def is_trainable_matrix(op: Operation, tensor: Tensor) -> bool:
+    """Unlike an initial state or an input, which may ask for a gradient too."""
+    is_weight = isinstance(tensor, nn.Parameter) or op.name in MATMULS or op.name == "linear"
+    return is_weight and tensor.dim() > 1 and tensor.requires_grad and tensor.is_leaf and is_readable(tensor)
 
 
 def describe(op: Operation, is_weight: Callable[[Any], bool], is_learnt: Callable[[Any], bool]) -> None:
@@ -123,11 +163,11 @@ def describe(op: Operation, is_weight: Callable[[Any], bool], is_learnt: Callabl
     elif name in ("embedding", "embedding_bag") and is_weight(table := op.argument(1, "weight")):
         padding = op.argument(2, "padding_idx") if name == "embedding" else op.kwargs.get("padding_idx")
         op.kind, op.uses = "embedding", [Use(table, "embedding", 1, table.shape[-1], padding_row=padding)]
-    elif name in RECURRENT | CELLS:
+    elif name in RECURRENT or name in CELLS:
         _describe_recurrent(op)
     elif name in SUMS:
         op.kind, op.uses = "sum", [Use(a, "shift") for a in op.args]
-    elif name in PRODUCTS | QUOTIENTS:
+    elif name in PRODUCTS or name in QUOTIENTS:
         _describe_product(op)
     elif name in SPREADS or (name == "pow" and type(op.args[-1]) is float and abs(op.args[-1]) == 0.5):
         op.kind = "spread"

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import math
+from statistics import median_high, median_low
+
 from initwatch.analysis.graph import Stage, ratio
+from initwatch.dataflow import Node
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.phrases import NORMALISE_INPUTS, layer, layers_of, number
+from initwatch.rules.mistakes import mistake
+from initwatch.rules.phrases import NORMALISE_INPUTS, layer, number
 from initwatch.rules.rule import Rank, Rule
-from initwatch.rules.thresholds import MADE_UP
+from initwatch.rules.thresholds import MADE_UP, SOUND_SCALE
 
 USE_REAL_BATCH = Advice("use-real-data", "Check the data loader, and give check() a real batch.")
+NORMALISE_FEATURES = Advice(
+    "normalize-inputs",
+    "Standardise each feature with its own mean and standard deviation.",
+    "x = (x - train_x.mean(0)) / train_x.std(0)",
+)
 
 
 def check(context: RuleContext) -> Finding | None:
@@ -34,11 +44,45 @@ def check(context: RuleContext) -> Finding | None:
     return None
 
 
+def one_feature(context: RuleContext) -> Finding | None:
+    """A norm after the first layer does not help, as that feature has drowned the others by then."""
+    limit = context.limits.off_scale_feature
+    for node in context.graph.nodes:
+        sizes = [size for size in node.feature_sizes if size > 0]
+        if len(sizes) < 2 or not math.isfinite(sum(sizes)):
+            continue
+        largest, usual = max(sizes), median_low(sizes)
+        is_passed_on = node.kind == "recurrent" or (node.rms or 0.0) > SOUND_SCALE
+        if largest > limit * max(usual, 1.0) and is_passed_on:
+            return _feature_finding(node, largest, usual, "drowns")
+    return None
+
+
+def small_feature(context: RuleContext) -> Finding | None:
+    for node in context.loss_graph.nodes:
+        sizes = [size for size in node.feature_sizes if size > 0]
+        if len(sizes) > 1 and min(sizes) * context.limits.off_scale_feature**1.5 < (usual := median_high(sizes)):
+            return _feature_finding(node, min(sizes), usual, "is drowned by")
+    return None
+
+
+def _feature_finding(node: Node, size: float, usual: float, effect: str) -> Finding:
+    column = node.feature_sizes.index(size)
+    message = (
+        f"One feature off scale: of the values that reach {layer(node.layer)}, feature {column} has size "
+        f"{number(size)} where the usual column has {number(usual)}, so it {effect} the others."
+    )
+    return mistake("input-scale", node, message, NORMALISE_FEATURES, "data", feature=column, feature_size=size)
+
+
 def _finding(stage: Stage, problem: str) -> Finding:
     message = f"Inputs off scale: the values that reach {layer(stage.weighted[0].layer)} {problem}."
     evidence = {"input_size": stage.start.rms or 0.0, "input_mean": stage.start.mean or 0.0}
-    layers = layers_of(stage.weighted[:1])
-    return Finding("input-scale", "warning", "data", message, layers, evidence=evidence, advice=(NORMALISE_INPUTS,))
+    return mistake("input-scale", stage.weighted[0], message, NORMALISE_INPUTS, "data", **evidence)
 
 
-RULES = (Rule("input-scale", check, "traced", Rank.DATA),)
+RULES = (
+    Rule("input-scale", one_feature, "traced", Rank.DATA - 1),
+    Rule("input-scale", check, "traced", Rank.DATA),
+    Rule("input-scale", small_feature, "suspect", Rank.SUSPECT + 45, leads_to=("stall",)),
+)

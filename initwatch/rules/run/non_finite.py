@@ -139,7 +139,15 @@ def _finding(context: RuleContext, origin: Origin, what: str, cause: Cause, advi
     evidence = {name: float(value) for name, value in numbers.items() if value is not None}
     layers = () if origin.layer is None else (origin.layer,)
     finding = Finding("non-finite", "error", cause, message, layers, origin.step or 0, rank=origin.rank)
-    return replace(finding, evidence=evidence, advice=advice, source=origin.source)
+    return replace(finding, evidence=evidence, advice=advice, source=origin.source or _line_in_loss(context, origin))
+
+
+def _line_in_loss(context: RuleContext, origin: Origin) -> str | None:
+    """The autograd graph has no lines, but the traced step has, if the loss uses that operation on one line only."""
+    name = (origin.operation or "") if origin.place == "loss" else ""
+    aliases = {name, "cross_entropy"} if name.startswith(("nll_loss", "log_softmax")) else {name, f"r{name}"}
+    lines = {node.source for node in context.loss_graph.tail if node.operation in aliases}
+    return lines.pop() if len(lines) == 1 else None
 
 
 RULES = (

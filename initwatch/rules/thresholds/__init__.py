@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from initwatch.rules.thresholds.data import DataThresholds
 from initwatch.rules.thresholds.loop import LoopThresholds
+from initwatch.rules.thresholds.loss import LossThresholds
 from initwatch.rules.thresholds.run import RunThresholds
 from initwatch.rules.thresholds.start import StartThresholds
 
 
 @dataclass(frozen=True)
-class Thresholds(StartThresholds, DataThresholds, LoopThresholds, RunThresholds):
+class Thresholds(StartThresholds, DataThresholds, LoopThresholds, LossThresholds, RunThresholds):
     """Those that `Rules(thresholds=...)` can change."""
 
 

@@ -1,0 +1,82 @@
+"""Samples that flow into each other, through a layer that runs along the batch or a reshape that scrambles it."""
+
+from __future__ import annotations
+
+from initwatch.analysis.axes import is_leading, origins, sample_axis
+from initwatch.analysis.loss import LossGraph
+from initwatch.dataflow import Node, Span
+from initwatch.findings import Advice, Finding
+from initwatch.rules.context import RuleContext
+from initwatch.rules.mistakes import mistake
+from initwatch.rules.phrases import layer
+from initwatch.rules.rule import Rank, Rule
+
+TRANSPOSE = Advice(
+    "transpose", "Move dimensions with transpose() or permute(). Use view() and reshape() only to split or join them."
+)
+BATCH_FIRST = Advice(
+    "set-batch-first",
+    "Set batch_first to match the input: torch's recurrent and attention layers take (time, batch, features) unless "
+    "they are built with batch_first=True.",
+)
+OTHER_DIM = Advice("change-axis", "Take it over the dimension that holds each sample's positions.")
+
+
+def scrambled(context: RuleContext) -> Finding | None:
+    loss = context.loss_graph
+    in_order = [
+        node.span.along for node in loss.live if node.span and (_is_sequential(node) or "conv" in node.operation)
+    ]
+    for axes in (*in_order, *(axes for layout in loss.predictions for axes in layout)):
+        for axis in axes:
+            if axis.moved is not None:
+                message = (
+                    f"Values scrambled: {axis.moved.operation} puts an axis of length {axis.size} in another place, "
+                    "which only a transpose can do. A view or reshape keeps the values in their old order, so it "
+                    "mixes those of different samples or positions."
+                )
+                return mistake("mixed-samples", axis.moved, message, TRANSPOSE)
+    return None
+
+
+def along_batch(context: RuleContext) -> Finding | None:
+    loss = context.loss_graph
+    spans = [(node, node.span) for node in loss.live if node.span and _is_sequential(node)]
+    followed = {origin for _, span in spans for origin in origins(span.along)}
+    for node, span in spans:
+        if _spans_samples(loss, node, span) or _crosses_time(loss, span, followed):
+            is_softmax = node.kind == "softmax"
+            message = (
+                f"Samples mix: {'softmax' if is_softmax else 'the ' + node.kind + ' layer'} in {layer(node.layer)} "
+                f"runs across the batch, and takes its {span.width} samples for the positions of one sequence."
+            )
+            message += "" if is_softmax else " Its batch_first does not match its input."
+            return mistake("mixed-samples", node, message, OTHER_DIM if is_softmax else BATCH_FIRST)
+    return None
+
+
+def _is_sequential(node: Node) -> bool:
+    return node.kind in ("recurrent", "attention", "softmax")
+
+
+def _spans_samples(loss: LossGraph, node: Node, span: Span) -> bool:
+    """There is one prediction for each place along the layer, and none for each of the rows that it keeps apart."""
+    rows = [axis for axis in span.beside if not axis.is_features and axis not in span.along]
+    if not (origins(rows) - origins(span.along) if node.kind == "softmax" else rows) or len(span.along) != 1:
+        return False
+    is_batch = is_leading(span.along) or node.kind != "softmax"
+    return (
+        is_batch and bool(loss.predictions) and all(sample_axis(layout) == span.along[0] for layout in loss.predictions)
+    )
+
+
+def _crosses_time(loss: LossGraph, span: Span, followed: set[tuple[int, ...]]) -> bool:
+    """Targets that are the input one position on show which axis is time, and no layer runs along that one."""
+    times = {target.copies[0] for _, target in loss.comparisons if target.copies and target.copies[1]}
+    return bool(origins(span.along)) and bool((times - followed) & origins(span.beside))
+
+
+RULES = (
+    Rule("mixed-samples", scrambled, "traced", Rank.MISTAKE + 50),
+    Rule("mixed-samples", along_batch, "traced", Rank.MISTAKE + 51),
+)

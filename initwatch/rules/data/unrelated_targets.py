@@ -1,0 +1,79 @@
+"""Targets that do not belong to their inputs."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from initwatch.findings import Advice, Finding
+from initwatch.rules.context import RuleContext
+from initwatch.rules.rule import Rank, Rule
+
+FEWEST_SAMPLES = 200
+CLOSE_NEIGHBOURS = 0.3
+"""Their squared distance over that of any two inputs. In many dimensions all are far apart, and show nothing."""
+BY_CHANCE = 2.5
+"""Standard errors."""
+MEMORISED = 0.8
+"""Of an untrained model's loss. Learning a small set of wrong labels by heart takes it below that only slowly."""
+
+PAIR_UP = Advice(
+    "check-targets",
+    "Look at a few inputs beside their targets. Shuffle, sort, filter and split the two with one and the same index.",
+)
+
+
+def after_stall(context: RuleContext) -> Finding | None:
+    batches = [b for b in context.record.batches if b.targets is not None and b.inputs.dtype.kind == "f"]
+    pairs = [(b.inputs, b.targets) for b in batches if b.targets is not None]
+    pairs = [(x, y) for x, y in pairs if (x.shape[1], y.shape[1]) == (pairs[0][0].shape[1], pairs[0][1].shape[1])]
+    if sum(len(x) for x, _ in pairs) < FEWEST_SAMPLES:
+        return None
+    inputs, targets = (np.concatenate(part) for part in zip(*pairs, strict=True))
+    neighbours = _neighbours(inputs.astype(np.float64)) if np.isfinite(inputs).all() else None
+    if neighbours is None or not (score := _agreement(targets, neighbours)) < BY_CHANCE:
+        return None
+    message = (
+        f"Targets unrelated to the inputs: the model learns next to nothing, and among {len(inputs)} samples, those "
+        "with nearly the same input agree on their target or label no more often than any two. They seem to have been "
+        "shuffled or ordered apart."
+    )
+    return Finding("unrelated-targets", "warning", "data", message, evidence={"agreement": score}, advice=(PAIR_UP,))
+
+
+def while_memorising(context: RuleContext) -> Finding | None:
+    course = context.course
+    if context.age < 1.5 * context.limits.plateau_steps or not course.is_measure or course.constant is None:
+        return None
+    is_slow = MEMORISED * course.constant < (course.best or 0.0) < context.limits.plateau * course.constant
+    return after_stall(context) if is_slow and not context.is_pretrained else None
+
+
+def _neighbours(inputs: np.ndarray) -> np.ndarray | None:
+    """Each sample's nearest other one, if those are near enough to tell anything."""
+    spreads = inputs.std(0)
+    scaled = (inputs - inputs.mean(0)) / np.maximum(spreads, max(np.median(spreads), 1e-30))
+    lengths = np.square(scaled).sum(1)
+    distances = lengths[:, None] + lengths - 2 * scaled @ scaled.T
+    usual = distances.mean()
+    distances[distances <= 1e-9 * usual] = np.inf  # the sample itself, perhaps drawn twice
+    return distances.argmin(1) if np.median(distances.min(1)) < CLOSE_NEIGHBOURS * usual else None
+
+
+def _agreement(targets: np.ndarray, neighbours: np.ndarray) -> float:
+    """How much more alike the targets of neighbours are than any two, in standard errors."""
+    values = targets.astype(np.float64)
+    if targets.dtype.kind == "i":
+        values = (targets[:, :1] == np.unique(targets[:, 0])).astype(np.float64)
+    centred = values - values.mean(0)
+    products = (centred * centred[neighbours]).sum(1)
+    # Many pairs are each other's neighbours, and so are counted twice.
+    error = products.std() * math.sqrt(2 / len(products))
+    return float(products.mean() / error) if error > 0 else math.inf
+
+
+RULES = (
+    Rule("unrelated-targets", after_stall, "suspect", Rank.SUSPECT + 90, leads_to=("stall",)),
+    Rule("unrelated-targets", while_memorising, "later", Rank.SUSPECT + 91, leads_to=("stall",)),
+)

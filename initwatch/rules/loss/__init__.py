@@ -1,0 +1,1 @@
+"""Rules for the loss, and for the activation that feeds it."""

@@ -1,0 +1,90 @@
+"""A loss that is lowest where the predictions are worst."""
+
+from __future__ import annotations
+
+from statistics import fmean
+
+from initwatch.analysis.loss import LossGraph
+from initwatch.dataflow import Comparison, Node, is_named_loss
+from initwatch.findings import Advice, Finding
+from initwatch.rules.context import RuleContext
+from initwatch.rules.mistakes import mistake
+from initwatch.rules.rule import Rank, Rule
+
+UNANIMOUS = 0.99
+"""Of the mean sign of a gradient."""
+SAMPLING = frozenset({"multinomial", "bernoulli", "normal"})
+FLIP = Advice(
+    "flip-sign", "The optimizer makes the loss smaller, so negate a score that should grow, and only such a score."
+)
+
+
+def certain(context: RuleContext) -> Finding | None:
+    """Rivals, unlearning, attacks on the input and rewards all have good reasons to push a loss up."""
+    loss, optimizer = context.loss_graph, context.record.optimizer
+    directions = [(node, _direction(loss, node, target)) for node, target in loss.comparisons]
+    wrong = [node for node, direction in directions if direction < -UNANIMOUS]
+    if not wrong or any(direction > 0 for _, direction in directions) or context.is_pretrained:
+        return None
+    if optimizer is not None and (optimizer.count > 1 or optimizer.maximizes):
+        return None
+    is_rewarded = any(node.operation in SAMPLING for node in loss.nodes) or any(map(_may_flip, loss.tail))
+    is_attack = any(node.kind == "input" and node.grad_norm is not None for node in loss.nodes)
+    has_critic = any(not head.weights for head in loss.heads)
+    return None if is_rewarded or is_attack or has_critic else _finding(wrong[0])
+
+
+def suspected(context: RuleContext) -> Finding | None:
+    loss = context.loss_graph
+    if (context.record.loss or 0.0) >= 0:
+        return None
+    wrong = [node for node, target in loss.comparisons if _direction(loss, node, target) < -UNANIMOUS]
+    if wrong:
+        return _finding(wrong[0])
+    penalties = [term for term in loss.terms if not term.is_supervised]
+    if len(penalties) != 1:
+        return None
+    message = "Wrong sign: the loss runs off below zero. The term beside its error rewards what it should penalise."
+    return mistake("loss-sign", penalties[0].total, message, FLIP)
+
+
+def _direction(loss: LossGraph, node: Node, target: Comparison) -> float:
+    """1 if a step brings the prediction closer to the target, -1 if it moves it away, 0 if that cannot be told."""
+    slope, bounds = target.slope or 0.0, loss.bounds.get(target.prediction)
+    if is_named_loss(node.operation) or (node, target) in loss.distances:
+        return slope
+    if node.operation == "cosine_similarity":
+        return -slope
+    is_likelihood = bounds is not None and (bounds.are_probabilities or abs(bounds.high) < 0.01)
+    is_label = (
+        bool(target.values) and target.lowest >= 0 and target.highest <= 1 and target.shapes[0] == target.shapes[1]
+    )
+    # One minus a label marks the wrong classes, whose probability should fall.
+    marks_right = is_label and bounds is not None and (bounds.high < 0.5 or 0 < fmean(target.values) <= 0.5)
+    return (
+        -slope
+        if is_likelihood and len(target.values) > 1 and (target.is_index or (marks_right and "mul" in node.operation))
+        else 0.0
+    )
+
+
+def _may_flip(node: Node) -> bool:
+    """A factor from outside, such as a reward or a cost, unlike a minus sign or a label."""
+    if node.kind != "scale" or "mul" not in node.operation:
+        return False
+    if node.comparison is not None:
+        return node.comparison.lowest < 0 or node.comparison.highest > 1
+    return node.constant is not None and node.constant < 0 and node.constant != -1
+
+
+def _finding(node: Node) -> Finding:
+    what = "the error" if is_named_loss(node.operation) or node.kind == "sum" else None
+    effect = f"maximises {what}" if what else "minimises the agreement between prediction and target"
+    message = f"Wrong sign: the loss {effect} in {node.operation}, so each step moves the model away from its targets."
+    return mistake("loss-sign", node, message, FLIP)
+
+
+RULES = (
+    Rule("loss-sign", certain, "start", Rank.MISTAKE + 45),
+    Rule("loss-sign", suspected, "suspect", Rank.SUSPECT + 11, leads_to=("blow-up",)),
+)
