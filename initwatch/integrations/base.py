@@ -16,6 +16,7 @@ from initwatch.capture.model.unsupported import Unmeasurable
 from initwatch.display.text import printable
 from initwatch.findings import Finding, Severity
 from initwatch.integrations.spawn import Address
+from initwatch.integrations.trackers import Trackers
 from initwatch.integrations.trainer_watcher import TrainerWatcher
 from initwatch.preflight import Preflight
 from initwatch.repair.result import Repair
@@ -56,6 +57,7 @@ class WatchesTrainer:
         self._watcher: TrainerWatcher | None = None
         self._findings: list[Finding] = []
         self._report = Report()
+        self._trackers = Trackers()
         self._address = Address(self)
 
     @property
@@ -98,11 +100,14 @@ class WatchesTrainer:
         if watcher is not None:
             watcher.close()
             self._findings, self._report = watcher.findings, watcher.report()
+            self._trackers.update(watcher)
+        self._trackers = Trackers()  # their clients cannot be pickled with the callback
 
     def _end_step(self, step: int) -> bool:
         """Says whether this rank has a reason to stop."""
         if self._watcher is not None:
             self._watcher.end_batch(step)
+            self._trackers.update(self._watcher)
         return self._stop_on is not None and first_reaching(self.findings, self._stop_on) is not None
 
     def _wants_repair(self, step: int) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,12 +17,16 @@ from initwatch.capture.replay.copier import do_nothing
 from initwatch.capture.replay.sandbox import Snapshot
 from initwatch.integrations.base import WatchesTrainer
 from initwatch.integrations.spawn import Parcel, without_undo
+from initwatch.integrations.trackers import Send, Trackers, to_mlflow, to_wandb
 from initwatch.logbook import DefaultDirectory, default_log_dir
 
 # A Trainer takes a bare `callbacks=callback` only if that derives from its own package's class.
 _PACKAGES = ["pytorch_lightning", *(["lightning.pytorch"] if find_spec("lightning") else [])]
 _Callback: Any = type("Callback", tuple(import_module(package).Callback for package in _PACKAGES), {})
-_TENSORBOARD_LOGGERS = tuple(import_module(f"{package}.loggers").TensorBoardLogger for package in _PACKAGES)
+_TENSORBOARD_LOGGERS, _WANDB_LOGGERS, _MLFLOW_LOGGERS = (
+    tuple(getattr(import_module(f"{package}.loggers"), name) for package in _PACKAGES)
+    for name in ("TensorBoardLogger", "WandbLogger", "MLFlowLogger")
+)
 
 
 class _FirstLoss(BaseException):
@@ -61,6 +65,7 @@ class InitWatchCallback(WatchesTrainer, _Callback):
         destination = self._destination or _destination(trainer, self.state_key if self._position else None)
         refusal, pass_on = _refusal(trainer, pl_module), partial(_log_to, others)
         watcher = self._attach(pl_module, trainer.optimizers, step, destination, refusal, pass_on_scalars=pass_on)
+        self._trackers = Trackers(_senders(others) if trainer.is_global_zero else ())
         self._must_repair = self._wants_repair(step)
         if compat.is_compiled_function(pl_module.training_step):
             self._compiled_step = pl_module.training_step
@@ -140,6 +145,14 @@ def _destination(trainer: Any, subfolder: str | None) -> dict[str, Any]:
     if directory is None:
         return {"log_dir": default_log_dir(f"{trainer.default_root_dir}/initwatch_logs")}
     return {"log_dir": DefaultDirectory(directory if subfolder is None else f"{directory}/{subfolder}")}
+
+
+def _senders(loggers: list[Any]) -> Iterator[Send]:
+    for logger in loggers:
+        if isinstance(logger, _WANDB_LOGGERS):
+            yield to_wandb(logger.experiment)
+        elif isinstance(logger, _MLFLOW_LOGGERS):
+            yield to_mlflow(logger.experiment, logger.run_id)
 
 
 def _log_to(loggers: list[Any], scalars: dict[str, float], step: int) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Container, Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from initwatch.capture import compat, distributed
 from initwatch.capture.model.unsupported import Unmeasurable
 from initwatch.findings import Finding
 from initwatch.integrations.base import WatchesTrainer
+from initwatch.integrations.trackers import Send, Trackers, to_mlflow, to_wandb
 from initwatch.logbook import DefaultDirectory, default_log_dir
 
 STATE_KEY = "initwatch"
@@ -48,6 +51,7 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
                 self._repair(model, lambda: model(*inputs, **keywords), optimizer)
 
         self._attach(model, optimizer, state.global_step, destination, refusal, before_call)
+        self._trackers = Trackers(_senders(args.report_to) if state.is_world_process_zero else ())
         must_repair = self._wants_repair(state.global_step)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -66,3 +70,11 @@ class TransformersCallback(WatchesTrainer, TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._detach()
+
+
+def _senders(report_to: Container[str]) -> Iterator[Send]:
+    """The Trainer's own callbacks come before the user's, so they have started the runs."""
+    if "wandb" in report_to and (run := import_module("wandb").run) is not None:
+        yield to_wandb(run)
+    if "mlflow" in report_to and (run := import_module("mlflow").active_run()) is not None:
+        yield to_mlflow(import_module("mlflow").MlflowClient(), run.info.run_id)
