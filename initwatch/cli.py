@@ -21,6 +21,10 @@ SOUND, ALARM, CANNOT_TELL = 0, 1, 2
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["run"]:  # before argparse, which would take the script's own options for ours
+        from initwatch import runner
+
+        return runner.main(arguments[1:])
     options = _parser().parse_args(arguments)
     try:
         if options.command == "explain":
@@ -34,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="initwatch", description="Find out why a PyTorch model will not train.")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help="run a training script, watched, with no edit to it")
     report = commands.add_parser(
         "report",
         help="print the findings of recorded runs, or compare runs",

@@ -99,7 +99,7 @@ class Watcher:
         self._guard = Guard(self._fail)
         # Only the hooks on the model hold the recorder, so a watcher keeps no model alive.
         self._recorder: Callable[[], Recorder | None] = lambda: None
-        self._logbook = Logbook(log_dir, writer, start_step, self.note, writes=distributed.rank() == 0)
+        self._logbook = self._open_logbook(log_dir, writer, start_step)
         open_watchers.add(self)
 
         def attach() -> None:
@@ -230,6 +230,9 @@ class Watcher:
             self._say(logging.WARNING, printable(text))
             if is_blind:
                 self._write_verdict()
+
+    def _open_logbook(self, log_dir: str | os.PathLike[str] | None, writer: Any, start_step: int) -> Logbook:
+        return Logbook(log_dir, writer, start_step, self.note, writes=distributed.rank() == 0)
 
     def _refusal(self, model: object, optimizer: object) -> Unmeasurable | None:
         return unsupported.deepspeed(model, *(optimizer if isinstance(optimizer, list | tuple) else [optimizer]))

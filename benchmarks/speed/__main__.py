@@ -16,13 +16,13 @@ def main() -> int:
     if not ALLOCATOR.keys() <= os.environ.keys():
         os.execve(sys.executable, [sys.executable, "-m", speed.__name__, *sys.argv[1:]], {**ALLOCATOR, **os.environ})
 
-    from benchmarks.speed import growth, interfaces, overhead, preflight
+    from benchmarks.speed import growth, interfaces, overhead, preflight, runner
     from benchmarks.speed.lockstep import JobFailed
     from benchmarks.speed.results import Options, Result
     from benchmarks.speed.workloads import WORKLOADS
 
     functions = [overhead.peers, overhead.default, overhead.compiled, preflight.check, preflight.fix]
-    functions += [growth.memory, growth.logs, growth.layers, interfaces.interfaces]
+    functions += [growth.memory, growth.logs, growth.layers, interfaces.interfaces, runner.run]
     sections = {function.__name__: function for function in functions}
 
     parser = argparse.ArgumentParser(description=speed.__doc__)

@@ -34,6 +34,8 @@ WRAPPED_ATTRIBUTES = ("_orig_mod", "_forward_module", "_checkpoint_wrapped_modul
 """Where torch.compile, Fabric, checkpoint_wrapper and FSDP1 keep the module that they wrap."""
 RUN_BACKWARD = "_engine_run_backward"
 """The function of torch.autograd that both `backward` and `grad` end in."""
+COMPILER = "torch._dynamo"
+"""The module that torch imports, which takes a second, before it compiles anything."""
 PARAMETRIZATION_CACHE = "_cache"
 """Where torch.nn.utils.parametrize keeps weights inside `cached()`."""
 
@@ -131,6 +133,16 @@ def is_compiled_node(node: Any) -> bool:
 def uses_cuda_graphs() -> bool:
     """Whether the compiler may have recorded the addresses of tensors."""
     return "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def is_built(module: nn.Module) -> bool:
+    """Whether `Module.__init__` has run, without which it cannot list its parameters."""
+    return "_modules" in vars(module)
+
+
+def never_compile_frames_of(function: Callable[..., Any]) -> None:
+    """Unlike `not_compiled`, it puts no wrapper around the function, and so costs nothing. It imports the compiler."""
+    _private("torch._dynamo.eval_frame", "skip_code")(function.__code__)
 
 
 def eager_only() -> AbstractContextManager[Any]:

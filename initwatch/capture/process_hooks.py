@@ -132,7 +132,7 @@ def is_muted() -> bool:
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     """Set an attribute. If somebody has wrapped it since, it is left in their wrapper."""
-    original = getattr(owner, name)
+    original = vars(owner)[name]  # itself, if it is a descriptor
     setattr(owner, name, replacement)
     try:
         yield

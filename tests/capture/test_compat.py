@@ -349,3 +349,14 @@ def test_a_name_that_torch_has_dropped_raises_only_when_it_is_used():
     missing = private._private("torch._C", "_no_such_name")
     with pytest.raises(AttributeError, match=r"has no torch\._C\._no_such_name"):
         missing()
+
+
+def test_a_function_can_be_kept_from_the_compiler_without_a_wrapper():
+    graphs = []
+
+    def double(x):
+        return 2 * x
+
+    private.never_compile_frames_of(double)
+    torch._dynamo.optimize(lambda graph, _: graphs.append(graph) or graph)(double)(torch.ones(2))
+    assert graphs == []
