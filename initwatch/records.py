@@ -145,6 +145,8 @@ class Jump:
     input_growth: float | None = None
     """The inputs' size over their usual size."""
     target_growth: float | None = None
+    has_targets: bool = False
+    """The loss is one of torch's own, so it has no term or weight that could have changed."""
     rewritten: tuple[str, ...] = ()
     """Layers whose weights have changed far more than the optimizer changes them."""
 
@@ -205,6 +207,8 @@ class StepRecord:
     """The largest attention score of a sample, by layer. Measured in some detailed steps."""
     batches: tuple[BatchSample, ...] = ()
     """Of the run's first few detailed steps."""
+    direction_spread: float | None = None
+    """Where the loss sees only the direction of each output: how much that differs between samples, from 0 to 1."""
     stoppage: Stoppage | None = None
     unseen: tuple[str, ...] = ()
     """What could not be measured, each as a sentence. With any, the run cannot be called sound."""

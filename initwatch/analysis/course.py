@@ -22,8 +22,13 @@ RATE_JUMP = 3.0
 """Over any earlier rate. Warm-ups rise by less from their tenth step on, and restarts only go back to their peak."""
 OFF_SCALE = 5.0
 """A batch's inputs or targets, over the largest that were seen, or under the smallest."""
-OUTLIER = 50.0
-"""Updates take several steps to raise the loss this far above its start, so only a batch does it at once."""
+OUTLIER = 1e4
+"""Only a corrupt target raises the loss this far above its start in one step."""
+SUDDEN = 10.0
+"""Updates that grow take several steps to raise the loss this many times, and above an untrained model's."""
+RATE_GROWTH = 1.2
+MEDIAN_DEVIATION = 0.6745
+"""Of a standard normal distribution."""
 EVENTS_KEPT = 64
 
 Culprit = Literal["inputs", "targets", "rate", "weights"]
@@ -42,6 +47,9 @@ class Event:
     culprit: Culprit | None
     jump: Jump | None = None
     rates: tuple[float, float] | None = None
+    is_aftermath: bool = False
+    """It came in the wake of an earlier one."""
+    is_sudden: bool = False
     healed_at: int | None = None
 
 
@@ -59,12 +67,17 @@ class Course:
         """The largest learning rate of each recent step."""
         self.peak_rate = 0.0
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
+        self._rate_at_best = 0.0
+        self._votes_for_error = 0
         self._opening: list[float] = []
         self._losses: deque[float] = deque(maxlen=WINDOW * WINDOWS_KEPT)
         self._open: list[Event] = []
 
     def add(self, record: StepRecord) -> None:
-        self.facts = record.loss_facts or self.facts
+        if record.loss_facts is not None:
+            # One batch can mislead: its rewards may all be equal, or its few labels.
+            self.facts = record.loss_facts
+            self._votes_for_error += 1 if self.facts.is_error else -2
         jumps = {jump.step: jump for jump in sorted(record.jumps, key=lambda jump: jump.loss)}
         for point in record.points:
             self.step = point.step
@@ -81,7 +94,7 @@ class Course:
     @property
     def is_measure(self) -> bool:
         """Whether the loss says how well the model is doing. A GAN's and a policy's do not."""
-        return self.count > 0 and self.facts is not None and self.facts.is_error and self.facts.is_steady
+        return self.count > 0 and self._votes_for_error > 0 and self.is_steady
 
     @property
     def constant(self) -> float | None:
@@ -113,8 +126,15 @@ class Course:
 
     @property
     def spread(self) -> float:
-        losses, level = self.last(WINDOW), self.level
-        return math.sqrt(_mean([(loss - level) * (loss - level) for loss in losses]))
+        """The standard deviation of a step's loss, from the median deviation, which no spike moves."""
+        losses = self.last(WINDOW) or [0.0]
+        middle = median(losses)
+        return median(abs(loss - middle) for loss in losses) / MEDIAN_DEVIATION
+
+    @property
+    def has_outgrown_its_rate(self) -> bool:
+        """The learning rate is at its highest, and has risen since the loss was at its lowest."""
+        return bool(self.rates) and self.peak_rate == self.rates[-1] > RATE_GROWTH * self._rate_at_best > 0
 
     def last(self, count: int) -> list[float]:
         """Finite losses, the latest first."""
@@ -145,17 +165,18 @@ class Course:
         self.peak_rate = max(self.peak_rate, rate)
 
     def _add_jump(self, jump: Jump) -> None:
-        inputs, culprit = jump.input_growth, None
-        is_first = all(jump.step - event.step > OPENING_STEPS for event in self._open)
-        if inputs is not None and not 1 / OFF_SCALE < inputs < OFF_SCALE:
-            culprit = "inputs"
+        event = Event(jump.step, jump.usual_loss, self.spread, jump.loss, None, jump)
+        event.is_aftermath = any(jump.step - earlier.step <= OPENING_STEPS for earlier in self._open)
+        if jump.input_growth is not None and not 1 / OFF_SCALE < jump.input_growth < OFF_SCALE:
+            event.culprit = "inputs"
         elif (jump.target_growth or 0.0) > OFF_SCALE:
-            culprit = "targets"
-        elif is_first and jump.rewritten:
-            culprit = "weights"
-        elif is_first and inputs is not None and jump.loss > OUTLIER * max(abs(self.start), abs(jump.usual_loss)):
-            culprit = "targets"
-        self._begin(Event(jump.step, jump.usual_loss, self.spread, jump.loss, culprit, jump))  # type: ignore[arg-type]
+            event.culprit = "targets"
+        elif not event.is_aftermath and jump.rewritten:
+            event.culprit = "weights"
+        elif not event.is_aftermath and jump.loss > OUTLIER * max(abs(self.start), abs(jump.usual_loss)):
+            event.culprit = "targets"
+        event.is_sudden = not event.is_aftermath and jump.loss > max(self.untrained, SUDDEN * abs(self._losses[-1]))
+        self._begin(event)
 
     def _begin(self, event: Event) -> None:
         self.events.append(event)
@@ -166,8 +187,8 @@ class Course:
         self._losses.append(loss)
         if self.count <= OPENING_STEPS:
             self._opening.append(loss)
-        if self.count % HEALING_STEPS == 0:
-            self.best = min(self.level, math.inf if self.best is None else self.best)
+        if self.count % HEALING_STEPS == 0 and (self.best is None or self.level < self.best):
+            self.best, self._rate_at_best = self.level, self.rates[-1] if self.rates else 0.0
         if self._open:
             typical = self.typical
             for event in self._open:

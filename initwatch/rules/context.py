@@ -154,15 +154,16 @@ class RuleContext:
             is_early and not any(digest.learning_rate for digest in self.opening)
         )
 
-    def blame_for_damage(self) -> Cause:
-        """For a run that started soundly and has come to harm."""
+    def blame_for_damage(self, *, has_blown_up: bool = True) -> Cause:
+        """For a run that started soundly and has come to harm. Less than a blow-up takes larger updates to explain."""
         if self.large_input is not None:
             return "data"
         # The step that did the harm may not have been recorded, but a rate that has jumped since tells its size.
         facts, last = self.record.optimizer, self.recent[-1] if self.recent else None
         jump = ratio(facts.learning_rate, last.learning_rate) if facts and last else None
         update = max(self.peak_update, (last.update or 0.0) * jump if last and jump else 0.0)
-        return "learning-rate" if update > self.limits.large_update else "unknown"
+        limit = self.limits.large_update if has_blown_up else self.limits.harsh_update
+        return "learning-rate" if update > limit or self.course.has_outgrown_its_rate else "unknown"
 
 
 class History:
@@ -213,6 +214,9 @@ def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:
             updates.append(change * min(weight.gain, 1.0))
     first_layer = first_trunk_layer(graph, layers)
     logits, optimizer = record.logits, record.optimizer
+    signal, size = last.signal_std, math.hypot(last.activation_mean or 0.0, last.activation_std or 0.0)
+    if record.direction_spread is not None:
+        signal, size = record.direction_spread, 1.0
     is_error = record.loss_facts is None or record.loss_facts.is_error
     return StepDigest(
         record.step,
@@ -226,8 +230,8 @@ def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:
         None if first_layer is None else layers[first_layer].grad_norm_ratio,
         optimizer.rounded_away if optimizer else None,
         record.grad_norm,
-        last.signal_std,
-        ratio(last.signal_std, math.hypot(last.activation_mean or 0.0, last.activation_std or 0.0)),
+        signal,
+        ratio(signal, size),
         max(record.attention.values(), default=None),
         bool(optimizer and optimizer.without_gradients),
     )

@@ -147,7 +147,9 @@ class Engine:
         fault = candidates[0]
         leader = replace(fault.finding, cleared_step=None)
         if all(known.name != rule.name for known in fault.rules):
-            consequence = replace(finding, cause=leader.cause, advice=())
+            # The rest of its message may give a reason of its own, which the leader's replaces.
+            message = finding.message if finding.cause == leader.cause else finding.message.partition(". ")[0].rstrip(".") + "."
+            consequence = replace(finding, cause=leader.cause, message=message, advice=())
             leader = replace(leader, consequences=(*leader.consequences, consequence))
         elif rule is fault.rules[0] and _gravity(finding) > _gravity(leader):
             leader = replace(finding, step=leader.step, consequences=leader.consequences)

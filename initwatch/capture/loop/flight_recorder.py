@@ -49,14 +49,14 @@ class FlightRecorder:
         self._input_sizes: deque[Tensor] = deque(maxlen=8)
         self._weights: deque[_WeightSample] = deque(maxlen=2)
 
-    def see(self, step: int, loss: float, worst: Loss | None, calls: Sequence[Call]) -> None:
-        """Call before the weights change, with the loss and the calls of the pass whose loss was highest."""
+    def see(self, step: int, loss: float, worst: Loss | None, calls: Sequence[Call]) -> bool:
+        """Whether the loss has jumped. Call it before the update, with the pass whose loss was highest."""
         rise, self._count = loss - self._mean, self._count + 1
         limit = JUMP_DEVIATIONS * self._deviation + SMALLEST_JUMP * abs(self._first - self._mean)
         if self._count == 1:
             self._first = self._mean = loss
-            return
-        if self._count > SETTLING_STEPS and rise > limit > 0:
+            return False
+        if has_jumped := self._count > SETTLING_STEPS and rise > limit > 0:
             if _is_news(step, rise, self._examined, QUIET_STEPS):
                 self._examined = step, rise
                 self._examine(step, loss, worst, calls)
@@ -64,6 +64,7 @@ class FlightRecorder:
         share = max(SMOOTHING, 1 / self._count)
         self._mean += share * rise
         self._deviation += share * (abs(rise) - self._deviation)
+        return has_jumped
 
     def take_jumps(self) -> tuple[Jump, ...]:
         jumps, self._jumps = tuple(self._jumps), []
@@ -98,6 +99,7 @@ class FlightRecorder:
             self._mean,
             input_growth=float(size) / usual if size is not None and usual else None,
             target_growth=largest_finite(targets) / usual_target if targets is not None and usual_target else None,
+            has_targets=targets is not None,
             rewritten=self.rewritten(step),
         )
         self._jumps.append(jump)

@@ -32,9 +32,11 @@ class Loss:
     """Where the loss is one of torch's own, times a number at most."""
     origin: Origin | None = None
     """Of a value that is not finite, if it was made in the loss function."""
-    is_error = False
+    # The rest is known in detailed steps.
+    is_error = is_sum = False
+    steep_operations: tuple[str, ...] = ()
     factor: float | None = None
-    """The loss over the mean loss of a target. This and the next two are known in detailed steps."""
+    """The loss over the mean loss of a target."""
     classes = ignored_label = 0
 
     def __init__(self, roots: Sequence[Tensor], scale: Tensor | None, *, detailed: bool, is_suspect: bool) -> None:
@@ -75,19 +77,19 @@ class Loss:
         return self._readback.values()[-1] if self._is_scaled else 1.0
 
     def _describe(self, node: Any, scalings: Sequence[Any], roots: Sequence[Tensor]) -> None:
-        self.is_error = loss_graph.is_error(roots)
+        self.is_error, self.steep_operations = loss_graph.is_error(roots), loss_graph.steep_operations(roots)
         is_weighted = any(compat.saved(node, name) is not None for name in ("weight", "pos_weight"))
         factors = [compat.saved(scaling, "other") for scaling in scalings]
         if self.targets is None or is_weighted or not all(_is_number(factor) for factor in factors):
             return
-        count = self.targets.numel()
+        count, self.is_sum = self.targets.numel(), compat.saved(node, "reduction") == SUM
         if self.kind in CLASSIFICATIONS:
             if (scores := compat.saved(node, "self")) is None:
                 return
             self.classes = scores.shape[min(scores.dim() - 1, 1)]
             self.ignored_label = (compat.saved(node, "ignore_index") + 2**63) % 2**64 - 2**63  # it comes unsigned
-            count = int((self.targets != self.ignored_label).sum()) if compat.saved(node, "reduction") == SUM else 1
-        self.factor = (count if compat.saved(node, "reduction") == SUM else 1) / (self.scale or math.nan)
+            count = int((self.targets != self.ignored_label).sum()) if self.is_sum else 1
+        self.factor = (count if self.is_sum else 1) / (self.scale or math.nan)
         for scaling, factor in zip(scalings, factors, strict=True):
             self.factor *= float(factor) if "Mul" in scaling.name() else 1 / (float(factor) or math.nan)
 
@@ -108,11 +110,13 @@ class RecentTargets:
 
     def __init__(self) -> None:
         self._samples: deque[Tensor] = deque(maxlen=BATCHES_KEPT)
+        self._sizes: deque[int] = deque(maxlen=BATCHES_KEPT)
 
     def add(self, loss: Loss) -> None:
         targets = loss.targets
         if targets is None or type(targets) is not Tensor or not targets.dim():
             return
+        self._sizes.append(targets.numel())
         if targets.numel() > SAMPLE_VALUES:
             rows = targets.reshape(-1, 1) if loss.kind in CLASSIFICATIONS else targets.reshape(len(targets), -1)
             rows = rows[:, :: rows.shape[1] // SAMPLE_COLUMNS | 1]
@@ -129,6 +133,8 @@ class RecentTargets:
         factors = [loss.factor for loss in losses if loss.factor is not None]
         constant = self._constant_loss(losses[-1]) if len(factors) == len(losses) and self._samples else None
         factor = combined(losses, factors) or 0.0
+        if losses[-1].is_sum and self._sizes and losses[-1].factor == self._sizes[-1]:  # batches may differ in size
+            factor *= sum(self._sizes) / len(self._sizes) / self._sizes[-1]
         # Targets that are all alike, as a generator's are, make the loss no measure of a fit.
         is_error = all(loss.is_error for loss in losses) and constant != 0 and factor >= 0
         is_known = constant is not None and is_error and math.isfinite(constant * factor)

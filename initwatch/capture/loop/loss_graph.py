@@ -22,6 +22,7 @@ SELECTIONS = frozenset({"gather", "index"})
 REGRESSIONS = frozenset({"mse_loss", "smooth_l1_loss", "huber_loss", "pow", "abs"})
 RECOMPUTED = frozenset({"log", "log2", "log10", "log1p", "div", "pow", "acos", "asin", "atanh", "logit", "xlogy"})
 """They can leave their domain, and do not keep their result."""
+STEEP = frozenset({"sqrt", "acos", "asin", "acosh", "atan2", "std"})
 
 
 def is_error(roots: Sequence[Tensor]) -> bool:
@@ -35,13 +36,24 @@ def is_error(roots: Sequence[Tensor]) -> bool:
     return not is_weighted and not (names & SELECTIONS and names & REGRESSIONS)
 
 
+def steep_operations(roots: Sequence[Tensor]) -> tuple[str, ...]:
+    """Those in the loss function whose slope can be infinite where their value is finite."""
+    names = []
+    for node in _loss_nodes(roots):
+        exponent = compat.saved(node, "exponent")
+        is_root = isinstance(exponent, float) and 0 < exponent < 1
+        names += [_operation(node)] * (_operation(node) in STEEP or is_root)
+    return tuple(dict.fromkeys(names))
+
+
 def first_non_finite(roots: Sequence[Tensor]) -> Origin | None:
     """Where in the loss function a non-finite loss began, given that the model's output was finite."""
     made, takes_constant = None, False
     for node in _loss_nodes(roots):
         name, operands = _operation(node), _saved(node, "self", "other", "target", "log_probs")
         given = [tensor for tensor in operands if not tensor.requires_grad]
-        if any(has_non_finite(tensor) and not bool(tensor.isneginf().any()) for tensor in given):
+        is_masked = any(bool(tensor.isneginf().any()) for tensor in given)
+        if any(map(has_non_finite, _saved(node, "target") if is_masked else given)):
             return Origin("batch")
         largest = max(map(largest_finite, operands), default=0.0)
         if overflows(target := max(map(largest_finite, _saved(node, "target")), default=0.0), torch.float32):
@@ -85,7 +97,7 @@ def _weights_samples(product: Any) -> bool:
     """A mask, or a smoothed one-hot target, is no such weight."""
     weights = [tensor for tensor in _saved(product, "self", "other") if not tensor.requires_grad and tensor.numel() > 1]
     is_by_class = (weight.dim() > 1 and bool((weight >= 0).all()) for weight in weights)
-    return any(not by_class and bool((w * (1 - w)).any()) for w, by_class in zip(weights, is_by_class, strict=True))
+    return any(not by_class and bool((w * (1 - w)).any() | ~w.any()) for w, by_class in zip(weights, is_by_class, strict=True))
 
 
 def _takes_constant(node: Any) -> bool:

@@ -36,12 +36,15 @@ class NonFiniteWatch:
         """The last record had one."""
         self.must_record = False
         self._model_index, self._sentinels, self._note = model_index, sentinels, note
+        self._steep_operations: tuple[str, ...] = ()
         self._has_struck = False
         self._state_may_be_spoilt = True
         self._unread: dict[int, tuple[int, Readback]] = {}
 
     def examine(self, step: Step, optimizer: Optimizer | None) -> None:
         """The last look at the step's loss and gradients before the weights change."""
+        if step.plan.detailed and step.worst_loss is not None:
+            self._steep_operations = step.worst_loss.steep_operations
         sizes = self._sentinels.sizes(optimizer)
         if sizes is not None and sizes.is_deferred and not step.plan.recorded:
             # Waiting for this step's gradients would leave an accelerator idle, so the last step's are read.
@@ -58,7 +61,8 @@ class NonFiniteWatch:
         if origin is None and number < step.number and not is_finite:
             origin = Origin("backward", step=number)
         elif origin is None:
-            is_from_loss = not step.loss_is_finite() or (sizes is not None and not math.isfinite(sizes.values()[-1]))
+            is_last_spoilt = sizes is not None and not math.isfinite(sizes.values()[-1])
+            is_from_loss = not step.loss_is_finite() or is_last_spoilt or bool(self._steep_operations)
             origin = self.trace(step, backward=step.loss_is_finite(), is_from_loss=is_from_loss)
         # Only the gradients are the same on all ranks, which must all make the record together.
         self.strike(origin, at_once=not is_finite or not distributed.is_distributed())
@@ -95,6 +99,9 @@ class NonFiniteWatch:
             found = loss.origin
         elif found.place == "loss" and (not is_from_loss or (distributed.is_distributed() and step.loss_is_finite())):
             found = Origin("unknown")
+        elif found.place == "loss" and loss is not None and step.loss_is_finite() and not found.overflow:
+            # The graph is freed by now, but the loss function is known from earlier steps.
+            found = Origin("backward", operation=" or ".join(self._steep_operations) or None)
         return replace(with_batch(found, step.worst_batch), step=step.number)
 
     def for_record(

@@ -39,26 +39,28 @@ class Publisher:
         self.targets = RecentTargets()
         self.flight_recorder = FlightRecorder(model_index, self.targets)
         self.ranks = distributed.Ranks(list(model_index.modules), client.note) if distributed.is_distributed() else None
-        self._unsteady_steps = 0
-        """Since the last record: steps in which the model predicted without learning, or another network trained."""
+        self._has_rivals = False
+        self._predicting_steps = 0
+        """Since the last record. A model that predicts in most steps, without learning from it, makes its own data."""
         self._client, self._batches = client, BatchSampler()
         self._points: list[StepPoint] = []
 
     def see(self, step: Step) -> None:
         """Call once a step, before its weights change."""
         if step.loss is not None and math.isfinite(step.loss):
-            self.flight_recorder.see(step.number, step.loss, step.worst_loss, step.worst_calls)
+            has_jumped = self.flight_recorder.see(step.number, step.loss, step.worst_loss, step.worst_calls)
             if step.plan.detailed:
                 self.flight_recorder.note_inputs(step.worst_calls)
                 inputs = [tensor for call in step.worst_calls[:1] for tensor in call.inputs()]
                 self._batches.add(inputs, step.worst_loss.targets if step.worst_loss else None)
-            if step.losses:
+            if step.losses and not has_jumped:  # an outlier would spoil what is usual
                 self.targets.add(step.losses[-1])
 
     def add(self, step: Step, *, has_predicted: bool) -> bool:
         """Take a step that has ended. Says whether the points are due to be judged."""
         has_own_targets = bool(step.losses) and step.losses[-1].targets is not None and not step.has_dropped
-        self._unsteady_steps += has_predicted or step.has_rivals or (step.has_strangers and not has_own_targets)
+        self._has_rivals |= step.has_rivals or (step.has_strangers and not has_own_targets)
+        self._predicting_steps += has_predicted
         if step.plan.detailed:
             self.flight_recorder.note_weights(step.number)
         point = StepPoint(step.number, step.loss, step.learning_rates)
@@ -70,9 +72,9 @@ class Publisher:
     def publish(self, summary: Summary, step: Step, *, is_shared: bool = True) -> StepRecord:
         """With `is_shared`, every rank is doing the same."""
         points, self._points = tuple(self._points), []
-        is_steady = 2 * self._unsteady_steps < max(len(points), 1)
+        is_steady = not self._has_rivals and 2 * self._predicting_steps < max(len(points), 1)
         facts = self.targets.facts(step.losses, is_steady=is_steady) if step.plan.detailed and step.losses else None
-        summary.record, self._unsteady_steps = replace(summary.record, points=points, loss_facts=facts), 0
+        summary.record, self._predicting_steps = replace(summary.record, points=points, loss_facts=facts), 0
         samples, summary.samples = summary.samples, {}
         if samples:
             self._client.on_samples(summary.record.step, samples)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from initwatch.capture import compat
@@ -17,6 +18,7 @@ from initwatch.capture.tensors import main_tensor
 from initwatch.records import Logits
 
 MAX_ROWS, MAX_VALUES = 256, 1 << 18
+RIGHT_ANGLE, TINY = 1e-3, 1e-30
 TARGET_SHARE = 0.4
 """Softmax minus one-hot has half of its absolute sum in the target's entry; label smoothing takes a little off."""
 
@@ -51,6 +53,15 @@ class LogitSample:
         found = [(rows.shape[1], [*map(reducer.number, _cross_entropy(rows, gradient))]) for rows, gradient in pairs]
         fitting = ((classes, numbers) for classes, (fits, *numbers) in found if read(fits))
         return lambda: next((Logits(classes, *(read(n) or 0.0 for n in numbers)) for classes, numbers in fitting), None)
+
+    def direction_spread(self, reducer: StatReducer) -> Callable[[], float | None]:
+        """A loss that normalises its input sends back a gradient at right angles to it. It is read later too."""
+        if not self._gradients or len(self._logits[0]) < 2:
+            return lambda: None
+        directions, gradient = (F.normalize(rows[0], eps=TINY) for rows in (self._logits, self._gradients))
+        along, size = (directions * gradient).sum(1).abs().sum(), gradient.norm(dim=1).sum()
+        is_square, spread = map(reducer.number, (along < RIGHT_ANGLE * size, directions.var(0).sum().sqrt()))
+        return lambda: read(spread) if read(is_square) else None
 
     def _rows(self, tensor: Tensor, axis: int) -> Tensor:
         values = tensor.detach().movedim(axis, -1)

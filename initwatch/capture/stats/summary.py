@@ -86,7 +86,9 @@ def summarise(
     readings = [r for call in calls for r in call.readings] + [r for backward in passes for r in backward.recomputed]
     readings = [reading for reading in readings if reading.layer in model_index.modules]  # it may have been removed
     by_layer = StepReadings(model_index, reducer, readings)
-    logits = [sample.measure(reducer) for sample in [call.logits for call in calls if call.logits is not None][:2]]
+    outputs = [call.logits for call in calls if call.logits is not None]
+    logits = [sample.measure(reducer) for sample in outputs[:2]]
+    directions = outputs[-1].direction_spread(reducer) if outputs else lambda: None
     summary = Summary(
         record, by_layer.layer_sums(), last=by_layer.last, samples=histogram_samples(model_index, readings)
     )
@@ -95,6 +97,7 @@ def summarise(
     summary.record = replace(
         record,
         logits=next(filter(None, (fetch() for fetch in logits)), None),
+        direction_spread=directions(),
         attention={name: score for call in calls if call.probe for name, score in call.probe.largest_scores().items()},
         unseen=() if unread is None else (UNREAD.format(unread or "(model)"),),
     )

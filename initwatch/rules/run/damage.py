@@ -95,7 +95,10 @@ def collapse(context: RuleContext) -> Finding | None:
         f"{layer(name)} gives differs between samples, where {number(first.signal_share)} did at step {first.step}."
     )
     evidence = {"signal_share": now.signal_share or 0.0, "first_signal_share": first.signal_share}
-    return Finding("collapse", "warning", "unknown", message, (name,), evidence=evidence, advice=(PUSH_APART,))
+    cause = context.blame_for_damage(has_blown_up=False)
+    message += f" {damage_reason(cause)}" * (cause != "unknown")
+    advice = (PUSH_APART,) if cause == "unknown" else damage_advice(cause)
+    return Finding("collapse", "warning", cause, message, (name,), evidence=evidence, advice=advice)
 
 
 RULES = (

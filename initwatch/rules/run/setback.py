@@ -7,7 +7,7 @@ from dataclasses import replace
 from initwatch.analysis.course import Event
 from initwatch.findings import Advice, Cause, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.phrases import CLIP, damage_advice, layers_listed, number
+from initwatch.rules.phrases import CLIP, damage_advice, damage_reason, layers_listed, number
 from initwatch.rules.rule import Rank, Rule
 
 CAUSES: dict[str | None, Cause] = {"inputs": "data", "targets": "data", "rate": "learning-rate", "weights": "code"}
@@ -19,6 +19,9 @@ LOOK_AT_BATCH = Advice(
 FIND_WRITER = Advice(
     "check-weights",
     "Look for code that loads, resets or prunes these weights at that step, and make sure that it is meant to.",
+)
+FIND_CHANGE = Advice(
+    "check-data", "Find what changed at that step: check that the targets still belong to the inputs, and any schedule."
 )
 RECOVERING = 0.1
 """Of what the loss has still to make up: a fall of this much over the last steps is a recovery under way."""
@@ -58,7 +61,7 @@ def explains_damage(context: RuleContext) -> Finding | None:
 def spike(context: RuleContext) -> Finding | None:
     """A note on the highest of the spikes that have healed since the last record."""
     course, steps = context.course, {point.step for point in context.record.points}
-    healed = [event for event in course.events if event.jump is not None and event.healed_at is not None]
+    healed = [event for event in course.events if event.jump and event.healed_at is not None and not event.is_aftermath]
     notable = [e for e in healed if e.culprit or (course.is_measure and e.peak > max(course.start, 3 * e.before))]
     event = max((e for e in notable[:MOST_SPIKES] if e.healed_at in steps), key=lambda e: e.peak, default=None)
     if event is None:
@@ -79,11 +82,14 @@ def _finding(context: RuleContext, event: Event | None) -> Finding:
     else:
         message = f"Setback: {_rise(event)} and has not come back. {_evidence(event) or f'{now}.'}"
     finding = Finding("setback", "warning", "unknown", message, step=event.step if event else 0, evidence=evidence)
+    if event is not None and event.culprit is None and event.is_sudden:
+        has_targets = event.jump is not None and event.jump.has_targets
+        left = "the targets" if has_targets else "the targets, or a change in the loss function"
+        message += f" The weights, the rate and the size of the inputs were as usual, which leaves {left}."
+        return replace(finding, cause="data" if has_targets else "unknown", message=message, advice=(FIND_CHANGE,))
     if event is None or event.culprit is None:
-        cause = context.blame_for_damage()
-        if cause == "learning-rate":
-            message += " The data and the rate were as usual, but the updates are large: the learning rate is too high."
-        return replace(finding, cause=cause, message=message, advice=damage_advice(cause))
+        cause = context.blame_for_damage(has_blown_up=course.typical > FAR_ABOVE * abs(course.untrained))
+        return replace(finding, cause=cause, message=f"{message} {damage_reason(cause)}", advice=damage_advice(cause))
     finding = replace(finding, cause=CAUSES[event.culprit])
     if event.rates is not None:
         advice = Advice("lower-learning-rate", f"Check the schedule, and keep the rate near {number(event.rates[0])}.")
@@ -109,7 +115,7 @@ def _evidence(event: Event) -> str:
         return f"The weights of {layers_listed(jump.rewritten)} had been changed, by far more than the optimizer does."
     growth = jump.input_growth if event.culprit == "inputs" else jump.target_growth
     if growth is None or (event.culprit == "targets" and growth < 2):
-        return "The weights and what the model was given were as usual, which leaves that batch's targets."
+        return "The weights and the size of the inputs were as usual, which leaves that batch's targets."
     return f"That batch's {event.culprit} were {number(growth)} times their usual size."
 
 
