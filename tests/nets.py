@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import initwatch
+
 
 def mlp(depth, activation=nn.ReLU, width=48, draw=None):
     """`draw` initialises the weights, and then the biases are zero."""
@@ -36,6 +38,19 @@ class Apply(nn.Module):
         return self.function(*args)
 
 
+class Net(nn.Module):
+    """A module from a function `forward(self, ...)` and its members."""
+
+    def __init__(self, forward, **members):
+        super().__init__()
+        self.function = forward
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
 def batch(step=0, size=32):
     """The class is the largest of the first five features."""
     x = torch.randn(size, 16, generator=torch.Generator().manual_seed(step))
@@ -56,6 +71,17 @@ def train(model, optimizer, steps, data=batch):
         optimizer.step()
         losses.append(loss.item())
     return losses
+
+
+def watched(model, steps, loss=None, optimizer=None, **options):
+    """The closed watcher of a plain loop. `loss(step)` stands in for the usual one."""
+    optimizer = optimizer or sgd(model)
+    with initwatch.watch(model, optimizer, **options) as watcher:
+        for step in range(steps):
+            optimizer.zero_grad()
+            (loss(step) if loss else loss_of(model, batch(step))).backward()
+            optimizer.step()
+    return watcher
 
 
 def sgd(model, lr=0.01):

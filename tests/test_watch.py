@@ -9,20 +9,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from nets import alarms, batch, he, loss_of, mlp, normal, sgd, train
+from nets import alarms, batch, he, loss_of, mlp, normal, sgd, train, watched
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import initwatch
 from initwatch.capture.loop.schedule import Schedule, is_default_step
-
-
-def watched(model, steps, lr=0.01, **options):
-    optimizer = sgd(model, lr)
-    with initwatch.watch(model, optimizer, **options) as watcher:
-        train(model, optimizer, steps)
-    return watcher
 
 
 def recorded_steps(watcher):
@@ -71,7 +64,8 @@ def test_without_an_optimizer_each_backward_pass_is_a_step():
 
 
 def test_a_sound_start_gets_one_line_and_a_fault_one_announcement(caplog):
-    watched(mlp(20, draw=he), 60, lr=0.003)
+    model = mlp(20, draw=he)
+    watched(model, 60, optimizer=sgd(model, 0.003))
     opening, closing = caplog.records
     assert {(r.levelno, "\n" in r.message) for r in caplog.records} == {(logging.INFO, False)}
     assert "sound" in opening.message and "watched 60 steps" in closing.message and "No alarm" in closing.message

@@ -171,7 +171,7 @@ class Course:
             event.culprit = "inputs"
         elif (jump.target_growth or 0.0) > OFF_SCALE:
             event.culprit = "targets"
-        elif not event.is_aftermath and jump.rewritten:
+        elif not self._open and jump.rewritten and self._is_near_best(jump.usual_loss):  # or updates may have grown
             event.culprit = "weights"
         elif not event.is_aftermath and jump.loss > OUTLIER * max(abs(self.start), abs(jump.usual_loss)):
             event.culprit = "targets"
@@ -197,6 +197,10 @@ class Course:
                 if self.step - event.step >= wait and not self._is_above(event, typical):
                     event.healed_at = self.step
             self._open = [event for event in self._open if event.healed_at is None]
+
+    def _is_near_best(self, loss: float) -> bool:
+        best = loss if self.best is None else self.best
+        return loss - best <= max(HEALED * (self.untrained - best), self.spread)
 
     def _is_above(self, event: Event, loss: float) -> bool:
         return loss - event.before > max(HEALED * (self.untrained - event.before), 2 * event.spread)

@@ -148,7 +148,11 @@ class Engine:
         leader = replace(fault.finding, cleared_step=None)
         if all(known.name != rule.name for known in fault.rules):
             # The rest of its message may give a reason of its own, which the leader's replaces.
-            message = finding.message if finding.cause == leader.cause else finding.message.partition(". ")[0].rstrip(".") + "."
+            message = (
+                finding.message
+                if finding.cause == leader.cause
+                else finding.message.partition(". ")[0].rstrip(".") + "."
+            )
             consequence = replace(finding, cause=leader.cause, message=message, advice=())
             leader = replace(leader, consequences=(*leader.consequences, consequence))
         elif rule is fault.rules[0] and _gravity(finding) > _gravity(leader):

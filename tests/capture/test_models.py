@@ -6,23 +6,12 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from nets import Apply, alarms, assert_matches, batch, bits, he, loss_of, mlp, reference, sgd, train
+from nets import Apply, Net, alarms, assert_matches, batch, bits, he, loss_of, mlp, reference, sgd, train, watched
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import initwatch
-
-
-class Net(nn.Module):
-    def __init__(self, forward, **members):
-        super().__init__()
-        self.function = forward
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 @dataclass
@@ -116,10 +105,7 @@ PARAMETRISED = {
 
 
 def one_watched_step(model):
-    optimizer = sgd(model)
-    with initwatch.watch(model, optimizer) as watcher:
-        train(model, optimizer, 1)
-    return watcher.report()
+    return watched(model, 1).report()
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if "fused" not in name])
@@ -134,18 +120,18 @@ def test_figures_match_plain_autograd(name, interface):
 
 @pytest.mark.parametrize("name", MODELS | PARAMETRISED)
 def test_training_keeps_its_bits(name):
-    def run(watched):
+    def run(is_watched):
         torch.manual_seed(1)
         model = (MODELS | PARAMETRISED)[name]()
         optimizer = sgd(model)
-        watcher = watched and initwatch.watch(model, optimizer, every=1, histograms=True)
+        watcher = is_watched and initwatch.watch(model, optimizer, every=1, histograms=True)
         losses = train(model, optimizer, 7)
         if watcher:
             watcher.close()
             assert (watcher.report().step, watcher.report().notes, watcher.findings) == (6, (), [])
         return losses, bits(model)
 
-    assert run(watched=True) == run(watched=False)
+    assert run(is_watched=True) == run(is_watched=False)
 
 
 @pytest.mark.parametrize("name", [*MODELS, "spectral norm", "weight norm"])

@@ -97,7 +97,9 @@ def _weights_samples(product: Any) -> bool:
     """A mask, or a smoothed one-hot target, is no such weight."""
     weights = [tensor for tensor in _saved(product, "self", "other") if not tensor.requires_grad and tensor.numel() > 1]
     is_by_class = (weight.dim() > 1 and bool((weight >= 0).all()) for weight in weights)
-    return any(not by_class and bool((w * (1 - w)).any() | ~w.any()) for w, by_class in zip(weights, is_by_class, strict=True))
+    return any(
+        not by_class and bool((w * (1 - w)).any() | ~w.any()) for w, by_class in zip(weights, is_by_class, strict=True)
+    )
 
 
 def _takes_constant(node: Any) -> bool:

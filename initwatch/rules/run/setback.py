@@ -81,6 +81,8 @@ def _finding(context: RuleContext, event: Event | None) -> Finding:
         message = f"Setback: the loss had fallen to {number(course.best or 0)}, and has gone back up. {now}."
     else:
         message = f"Setback: {_rise(event)} and has not come back. {_evidence(event) or f'{now}.'}"
+    if context.recent and (share := context.recent[-1].signal_share) is not None and share < context.limits.collapsed:
+        message += " The output no longer depends on the input."
     finding = Finding("setback", "warning", "unknown", message, step=event.step if event else 0, evidence=evidence)
     if event is not None and event.culprit is None and event.is_sudden:
         has_targets = event.jump is not None and event.jump.has_targets
