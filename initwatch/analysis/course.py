@@ -63,6 +63,8 @@ class Course:
         self.facts: LossFacts | None = None
         self.best: float | None = None
         """The lowest `level` so far."""
+        self.best_over_constant: float | None = None
+        """The lowest ratio of `level` to `constant`. Both are of the same batches, so their luck cancels."""
         self.rates: deque[float] = deque(maxlen=WINDOW * WINDOWS_KEPT)
         """The largest learning rate of each recent step."""
         self.peak_rate = 0.0
@@ -86,6 +88,9 @@ class Course:
                 self._add_jump(jumps[point.step])
             if point.loss is not None and math.isfinite(point.loss):
                 self._add_loss(point.loss)
+        if record.loss_facts is not None and record.loss_facts.constant and self.count >= WINDOW:
+            ratio, best = self.level / record.loss_facts.constant, self.best_over_constant
+            self.best_over_constant = ratio if best is None else min(ratio, best)
 
     @property
     def is_steady(self) -> bool:

@@ -126,10 +126,12 @@ class RuleContext:
         course, limits = self.course, self.limits
         if self.age < limits.plateau_steps or not (course.is_measure and self.is_fresh) or self.is_warming_up:
             return False
-        if course.best is None or course.best < limits.plateau * course.untrained or course.untrained <= 0:
+        if course.best_over_constant is not None:
+            return course.best_over_constant > limits.plateau
+        if course.best is None or course.best < limits.plateau * course.start or course.start <= 0:
             return self._stays_at_chance()
-        # Where the floor is not known it may be high, and then a small fall that is sure is progress.
-        return course.constant is not None or course.start - course.best < SURE_FALL * course.spread
+        # The floor is not known and may be high, so a small fall that is sure is progress.
+        return course.start - course.best < SURE_FALL * course.spread
 
     @property
     def is_failing(self) -> bool:

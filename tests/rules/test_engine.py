@@ -67,5 +67,9 @@ def test_an_alarm_does_not_clear_while_the_run_is_failing():
 def test_an_alarm_that_comes_back_is_reopened_and_each_event_stands_alone():
     event = scripted("event", {1: "info", 2: "info"}, Rank.SYMPTOM, is_event=True)
     findings, news = judged(3, event, scripted("fault", [0, 2], Rank.LOOP))
-    assert [(f.rule, f.step, f.is_active) for f in findings] == [("fault", 0, True), ("event", 1, True), ("event", 2, True)]
+    assert [(f.rule, f.step, f.is_active) for f in findings] == [
+        ("fault", 0, True),
+        ("event", 1, True),
+        ("event", 2, True),
+    ]
     assert news[2] == ["event"]

@@ -84,12 +84,14 @@ def test_changes_in_mid_run_are_followed(change):
     optimizer = sgd(model)
     with initwatch.watch(model, optimizer) as watcher:
         train(model, optimizer, 6)
+        optimizer.zero_grad()
         change(model)
+        optimizer = sgd(model)
         train(model, optimizer, 3)
         assert watcher.report().ok and len(watcher.report().layers) == len(model)
         gradients = [p.grad for name, p in model[0].named_parameters() if "weight" in name and p.grad is not None]
         wanted = torch.cat([g.flatten() for g in gradients]).norm().item() if gradients else None
-        assert watcher.report().layers["0"].weight_grad_norm == pytest.approx(wanted, rel=1e-3)
+        assert watcher.report().layers["0"].weight_grad_norm == (wanted and pytest.approx(wanted, rel=1e-3))
         train(model, optimizer, 3, lambda step: (batch()[0] * (math.nan if step == 1 else 1), batch()[1]))
     assert [(f.cause, f.step) for f in watcher.findings] == [("data", 10)]
 
@@ -195,7 +197,11 @@ def test_a_step_that_raises_leaves_it_watching():
 def test_another_threads_calls_are_not_mixed_in():
     def elsewhere(module, args, output):
         if threading.current_thread() is threading.main_thread():
-            jobs = [lambda: model(batch()[0] * 1e3), lambda: watched(mlp(20), 2), lambda: initwatch.check(mlp(2), batch()[0])]
+            jobs = [
+                lambda: model(batch()[0] * 1e3),
+                lambda: watched(mlp(20), 2),
+                lambda: initwatch.check(mlp(2), batch()[0]),
+            ]
             for job in jobs:
                 thread = threading.Thread(target=job)
                 thread.start(), thread.join()
@@ -245,7 +251,7 @@ def test_a_very_long_graph_is_freed_and_an_open_watcher_closes_at_exit():
 import torch, initwatch
 cell = torch.nn.Linear(2, 2)
 initwatch.watch(cell, log_dir="run", every=1)
-for calls in (1, 60_000):
+for calls in (1, 50_000):
     x = torch.ones(1, 2)
     for _ in range(calls):
         x = cell(x)

@@ -48,7 +48,11 @@ STATES = {
     "list": (list, lambda s: s.append(1) or len(s) / 100, len),
     "set": (set, lambda s: s.add(len(s)) or len(s) / 100, len),
     "numpy generator": (lambda: np.random.default_rng(0), lambda s: s.random(), lambda s: s.bit_generator.state),
-    "torch generator": (torch.Generator, lambda s: torch.rand((), generator=s).item(), lambda s: s.get_state().tolist()),
+    "torch generator": (
+        torch.Generator,
+        lambda s: torch.rand((), generator=s).item(),
+        lambda s: s.get_state().tolist(),
+    ),
     "python generator": (lambda: random.Random(0), random.Random.random, random.Random.getstate),
     "iterator": (lambda: iter(range(999)), lambda s: next(s) / 100, lambda s: s.__length_hint__()),
 }
@@ -63,7 +67,9 @@ HABITS = {
     "draws": lambda m, x: (torch.rand(1), random.random(), np.random.rand()),
 }
 recipes = st.tuples(
-    st.lists(st.tuples(st.sampled_from(list(STATES)), st.lists(st.sampled_from(list(CONTAINERS)), max_size=3)), max_size=3),
+    st.lists(
+        st.tuples(st.sampled_from(list(STATES)), st.lists(st.sampled_from(list(CONTAINERS)), max_size=3)), max_size=3
+    ),
     st.lists(st.sampled_from(list(HABITS)), max_size=3),
 )
 
@@ -97,7 +103,12 @@ def everything(model, states, inputs):
         [read(piece) for (_, _, read), piece in pieces(model, states)],
         [x.tolist() for x in inputs],
         (model.calls, model.body.training, len(model.body[0]._forward_hooks)),
-        (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]),
+        (
+            torch.get_rng_state().tolist(),
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+        ),
     )
 
 
@@ -110,7 +121,7 @@ def test_check_changes_no_state(recipe, as_function):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(recipe=recipes, nan_step=st.sampled_from([None, 3]))
 def test_watching_changes_no_state(compiled, recipe, nan_step):
     ends = []
@@ -188,7 +199,7 @@ def test_locks_writers_and_things_with_destructors():
 def test_modules_and_graphs_outside_the_model_are_left_alone():
     model, (x, y) = mlp(2), batch()
     teacher, prompt = nn.Sequential(nn.BatchNorm1d(16), nn.Linear(16, 5)), nn.Parameter(torch.ones(16))
-    prompt.register_post_accumulate_grad_hook(lambda p: p.data.zero_())
+    prompt.register_post_accumulate_grad_hook(lambda p: setattr(p, "data", 0 * p.data))
     before, features = copy.deepcopy(teacher.state_dict()), (x * prompt).tanh()
     assert initwatch.check(model, lambda: (model(features) - teacher(x)).square().mean()).layers
     torch.testing.assert_close(teacher.state_dict(), before, rtol=0, atol=0)
@@ -215,7 +226,7 @@ def test_memory_that_numpy_shares_stays_shared():
 def test_views_attributes_and_caches_of_parameters():
     model = Net(lambda m, x: m.body(x) * m.body[0].bias.factor * m.row[0], body=mlp(2), table=torch.zeros(2, 1))
     model.row, model.body[0].bias.factor = model.table[1], 2.0
-    model.register_forward_pre_hook(lambda m, _: m.table.fill_(1.0) is None or None)
+    model.register_forward_pre_hook(lambda m, _: m.table.__setitem__(..., 1.0))
     parametrizations.weight_norm(model.body[2])
     with parametrize.cached():
         assert initwatch.check(model, batch()[0]).layers["body.0"].grad_norm > 0

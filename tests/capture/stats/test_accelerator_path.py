@@ -68,7 +68,9 @@ class OnlyDevice:
 def run_backward(root, gradient):
     """Past the mode's handler, inside which the mode would be off."""
     gradient = torch.ones_like(root) if gradient is None else gradient
-    torch.autograd._engine_run_backward((root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    torch.autograd._engine_run_backward(
+        (root,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 def noisy():

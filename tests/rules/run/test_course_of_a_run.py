@@ -81,7 +81,9 @@ def test_a_spike_that_heals_is_a_note():
 )
 def test_a_loss_that_is_not_finite_is_traced_through_its_graph(spoil, cause, words):
     model = mlp(3)
-    watcher = watched(model, 14, lambda step: (spoil if step == 13 else F.mse_loss)(model(batch(step)[0]), torch.ones(32, 5)))
+    watcher = watched(
+        model, 14, lambda step: (spoil if step == 13 else F.mse_loss)(model(batch(step)[0]), torch.ones(32, 5))
+    )
     assert summary(watcher) == [("non-finite", cause, 13)] and words in watcher.findings[0].message
 
 
@@ -142,7 +144,9 @@ def test_two_views_that_collapse_to_one_direction():
 
 def test_a_nan_batch_is_no_consequence_of_a_slow_start():
     model = mlp(20)
-    watcher = watched(model, 60, lambda step: loss_of(model, (batch()[0] * (math.nan if step == 41 else 1), batch()[1])))
+    watcher = watched(
+        model, 60, lambda step: loss_of(model, (batch()[0] * (math.nan if step == 41 else 1), batch()[1]))
+    )
     assert summary(watcher) == [("vanishing", "init", 0), ("non-finite", "data", 41)]
 
 
