@@ -171,7 +171,7 @@ class Watcher:
         """One line on what was seen."""
         course, seen = self._engine.history.course, f"watched {self.steps_seen:,} step{'s' * (self.steps_seen != 1)}"
         if course.count > 1:
-            seen += f", in which the loss went from {course.first:.3g} to {course.last(1)[0]:.3g}"
+            seen += f", in which the loss went from {course.first:.3g} to {course.latest:.3g}"
         return f"{seen}. {verdict(self.report())}"
 
     def __enter__(self) -> Watcher:

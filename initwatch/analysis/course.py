@@ -60,6 +60,8 @@ class Course:
         self.step = 0
         self.count = 0
         """Of the steps with a finite loss."""
+        self.latest = math.nan
+        """The last step's loss, finite or not."""
         self.facts: LossFacts | None = None
         self.best: float | None = None
         """The lowest `level` so far."""
@@ -86,6 +88,7 @@ class Course:
             self._add_rate(point)
             if point.step in jumps and self.count:
                 self._add_jump(jumps[point.step])
+            self.latest = self.latest if point.loss is None else point.loss
             if point.loss is not None and math.isfinite(point.loss):
                 self._add_loss(point.loss)
         if record.loss_facts is not None and record.loss_facts.constant and self.count >= WINDOW:

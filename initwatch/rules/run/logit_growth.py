@@ -6,6 +6,7 @@ from initwatch.findings import Advice, Finding, Severity
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import LOWER_RATE, layer, number
 from initwatch.rules.rule import Rank, Rule
+from initwatch.rules.thresholds import SOUND_SCALE
 
 NORMALISE = Advice(
     "normalize-queries-and-keys",
@@ -53,11 +54,14 @@ def drift(context: RuleContext) -> Finding | None:
     first, now, course = context.first.logits, context.record.logits, context.course
     if first is None or now is None or abs(now.mean) < max(context.limits.logit_drift, GROWTH * abs(first.mean)):
         return None
+    if abs(now.mean) < SOUND_SCALE * (context.recent[-1].signal or 0.0):  # then they have all grown, and not drifted
+        return None
     message = (
         f"Output logits drift: their mean has gone from {number(first.mean)} to {number(now.mean)}. "
         "So far from zero, rounding wipes out the differences between them, above all in 16 bits."
     )
-    has_suffered = course.is_measure and course.level - (course.best or 0) > course.untrained - course.level
+    had_learnt = course.is_measure and (course.best or 0) < context.limits.plateau * course.untrained
+    has_suffered = had_learnt and course.level - (course.best or 0) > course.untrained - course.level
     return Finding(
         "logit-drift",
         "warning" if has_suffered else "info",
@@ -70,5 +74,5 @@ def drift(context: RuleContext) -> Finding | None:
 
 RULES = (
     Rule("attention-growth", attention, "later", Rank.SYMPTOM, symptom_of="blow-up"),
-    Rule("logit-drift", drift, "later", Rank.SYMPTOM + 45, symptom_of="blow-up"),
+    Rule("logit-drift", drift, "later", Rank.SYMPTOM + 85, symptom_of="blow-up"),
 )
