@@ -67,6 +67,15 @@ def cpu_seconds_of_children():
     return sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True))
 
 
+def wait_until_idle():
+    def is_idle():
+        before = cpu_seconds_of_children()
+        time.sleep(0.5)
+        return cpu_seconds_of_children() - before < 0.05
+
+    serving.wait_for(is_idle)
+
+
 def command_seconds(*arguments):
     start = time.perf_counter()
     status = subprocess.run([sys.executable, "-m", "initwatch", "report", *arguments], capture_output=True).returncode
@@ -78,12 +87,13 @@ def tab_seconds(browser, log_dir, runs):
     """Wall and CPU time, with a new server and an empty browser cache: the plugin has read nothing yet."""
     with serving.tensorboard(f"--logdir={log_dir}") as url, browser.new_context() as context:
         serving.wait_for(lambda: len(serving.get_json(f"{url}data/plugin/scalars/tags")) == runs)
+        wait_until_idle()  # TensorBoard's own loader reads the files as it starts
         page = context.new_page()
         page.set_viewport_size({"width": 1400, "height": 900})
         page.goto(f"{url}#text")
         tab = page.get_by_text("initwatch", exact=True).first
         tab.wait_for()
-        page.wait_for_load_state("networkidle")
+        wait_until_idle()
         start_cpu, start = cpu_seconds_of_children(), time.perf_counter()
         tab.click()
         frame = page.wait_for_selector("iframe[src*='name=initwatch']").content_frame()

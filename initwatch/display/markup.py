@@ -11,6 +11,7 @@ from itertools import starmap
 from initwatch.diagnosis import Diagnosis
 from initwatch.display import manual
 from initwatch.display.text import (
+    MEANINGS,
     TITLES,
     active_alarms,
     finding_title,
@@ -23,10 +24,7 @@ from initwatch.findings import SEVERITIES, Advice, Finding
 from initwatch.records import STATISTICS
 from initwatch.wording import first_sentence, layer_label, layer_list, printable, printable_lines
 
-PROFILES = {
-    "activation_std": "of each layer's output",
-    "grad_norm_ratio": "relative to the last layer's",
-}
+PROFILES = ("activation_std", "grad_norm_ratio")
 FILTERS = {"runs": "Filter by name or verdict", "layers": "Filter by name or kind"}
 SIGNS = {"error": "✕", "warning": "!", "ok": "✓", "empty": "?"}
 
@@ -86,8 +84,10 @@ def table_html(report: Diagnosis, axis: Sequence[str]) -> str:
 
 
 def headings_html(titles: Sequence[str]) -> str:
+    hints = {TITLES[statistic]: f' title="{escape(meaning)}"' for statistic, meaning in MEANINGS.items()}
     return "".join(
-        f'<th scope="col"><button type="button" data-sort="{title}">{title}</button></th>' for title in titles
+        f'<th scope="col"{hints.get(title, "")}><button type="button" data-sort="{title}">{title}</button></th>'
+        for title in titles
     )
 
 
@@ -114,9 +114,10 @@ def panel_html(
 ) -> str:
     """The parts that `panel.js` fills and wires. What is passed in here shows even where scripts do not run."""
     profiles = "".join(
-        f'<figure><figcaption><h3>{TITLES[statistic]}</h3><span class="iw-muted">{meaning}</span></figcaption>'
+        f'<figure><figcaption><h3>{TITLES[statistic]}</h3><span class="iw-muted">{MEANINGS[statistic]}</span>'
+        "</figcaption>"
         f'<div data-profile="{statistic}"></div></figure>'
-        for statistic, meaning in PROFILES.items()
+        for statistic in PROFILES
     )
     options = "".join(
         f'<option value="{statistic}"{" selected" * (statistic == "grad_norm_ratio")}>{TITLES[statistic]}</option>'

@@ -23,6 +23,17 @@ TITLES = {
     "dead_fraction": "Dead units",
     "saturated_fraction": "Saturated",
 }
+MEANINGS = {
+    "activation_mean": "of each layer's output",
+    "activation_std": "of each layer's output",
+    "signal_std": "the part of the output that changes from sample to sample",
+    "grad_norm": "of the loss's gradient at the layer's output",
+    "grad_norm_ratio": "the gradient at each layer's output, over the last layer's",
+    "weight_grad_norm": "the norm of the weight's gradient, before clipping",
+    "update_ratio": "the size of the weight's change in this step, over its own",
+    "dead_fraction": "the share of units that give zero for every sample",
+    "saturated_fraction": "the share of outputs in the flat ends of a tanh or a sigmoid",
+}
 FRACTIONS = ("dead_fraction", "saturated_fraction")
 LONGEST_TITLE = 48
 
@@ -74,7 +85,7 @@ def verdict(report: Diagnosis) -> str:
         rules = ", ".join(dict.fromkeys(printable(finding.rule) for finding in alarms))
         return f"{counted(len(alarms), 'alarm')} ({rules}); checked {scope}.{gap}"
     if not report.layers:
-        return f"No data: no layer was measured, so nothing was checked.{gap}"
+        return "No data: no layer was measured, so nothing was checked." + why * (not report.is_complete)
     if not report.is_complete:
         return f"Incomplete: no alarm, but part of the run was not seen; checked {scope}.{why}"
     cleared = sum(finding.is_alarm for finding in report.findings)

@@ -30,6 +30,7 @@ from initwatch.tensorboard.format import (
     RECORD,
     VERSION,
     StatisticArrays,
+    decompress_points,
     split_part_name,
     unframe,
 )
@@ -145,9 +146,9 @@ class EventFile:
     def _take(self, event: Event) -> None:
         if self.is_ours is None:
             self.is_ours, self.opened_at = event.source_metadata.writer == PLUGIN, event.wall_time
-        if not (self.is_ours and event.summary.value):
+        if not (self.is_ours and (values := event.summary.value)):
             return
-        tag, items = event.summary.value[0].tag, event.summary.value[0].tensor.string_val
+        tag, items = values[0].tag, values[0].tensor.string_val
         if tag == HEADER:
             self._take_header(json.loads(items[0]), event.step)
         elif tag == ORDER:
@@ -163,7 +164,7 @@ class EventFile:
             self.entries.append(Entry(event.step, self._part, self._offset, self._order, **json.loads(items[0])))
             self.last_step = max(self.last_step, event.step)
         elif tag == POINTS:
-            self._points += zlib.decompress(items[0])
+            self._points += decompress_points(items[0])
             self.last_step = max(self.last_step, event.step)
         elif tag == FINDINGS:
             content = json.loads(items[0])

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import struct
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -87,6 +88,15 @@ def pack_point(point: StepPoint) -> bytes:
     return _POINT.pack(step, math.nan if loss is None else loss, rate, loss is not None, bool(rates))
 
 
+def compress_points(rows: bytes | bytearray) -> bytes:
+    """The rows' first bytes, then their second bytes and so on, deflated. Side by side, like bytes compress well."""
+    return zlib.compress(np.frombuffer(rows, np.uint8).reshape(-1, POINT.itemsize).T.tobytes(), 1)
+
+
+def decompress_points(data: bytes) -> bytes:
+    return np.frombuffer(zlib.decompress(data), np.uint8).reshape(POINT.itemsize, -1).T.tobytes()
+
+
 def part_name(path: str, number: int) -> str:
     return f"{path}.part{number:06}" if number else path
 
@@ -116,14 +126,15 @@ def frame(event: bytes) -> bytes:
 
 def unframe(file: IO[bytes]) -> Iterator[bytes]:
     """The events from the file's position on. A last one that is cut short, as in a live or killed run, is left out."""
+    while len(head := file.read(_LENGTH.size + _CHECKSUM.size)) == _LENGTH.size + _CHECKSUM.size:
+        [size] = _LENGTH.unpack(_checked(head[: _LENGTH.size], head[_LENGTH.size :]))
+        event, checksum = file.read(size), file.read(_CHECKSUM.size)
+        if len(event) < size or len(checksum) < _CHECKSUM.size:
+            return
+        yield _checked(event, checksum)
 
-    def checked(size: int) -> bytes | None:
-        data, checksum = file.read(size), file.read(_CHECKSUM.size)
-        if len(data) < size or len(checksum) < _CHECKSUM.size:
-            return None
-        if checksum != _checksum(data):
-            raise DamagedEventError("an event does not match its checksum")
-        return data
 
-    while (length := checked(_LENGTH.size)) and (event := checked(*_LENGTH.unpack(length))) is not None:
-        yield event
+def _checked(data: bytes, checksum: bytes) -> bytes:
+    if checksum != _checksum(data):
+        raise DamagedEventError("an event does not match its checksum")
+    return data

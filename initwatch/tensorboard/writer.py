@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +24,7 @@ from initwatch.tensorboard.format import (
     RECORD,
     VERSION,
     StatisticArrays,
+    compress_points,
     frame,
     to_json,
 )
@@ -61,7 +61,7 @@ class EventWriter:
 
     def write_points(self, step: int, points: bytes | bytearray) -> None:
         """`points` are rows made by `pack_point`."""
-        self._write(_data(POINTS, step, zlib.compress(points, 1)))
+        self._write(_data(POINTS, step, compress_points(points)))
 
     def write_step(self, record: StepRecord, scalars: Mapping[str, float]) -> None:
         """`scalars` are whole-model statistics, by their full tags."""

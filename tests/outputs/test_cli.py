@@ -78,7 +78,7 @@ def test_nothing_to_read_is_explained(capsys, arguments, words):
 def test_a_run_with_no_step_to_read_is_not_sound(capsys, monkeypatch, version, words):
     monkeypatch.setattr(writer, "VERSION", version)
     writer.EventWriter("run").close()
-    assert main(["report", "run"]) == 2
+    assert main(["report", "run", "--html", "report.html"]) == 2
     assert words in " ".join(capsys.readouterr().out.split())
 
 
