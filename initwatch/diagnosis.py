@@ -20,7 +20,7 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     step: int | None = None
     replayed: bool = False
-    """The statistics come from an eager replay of a compiled step, whose dropout masks differ."""
+    """The statistics come from an eager replay: of a compiled step, or of an unrecorded one that went wrong."""
     detail_step: int | None = None
     """Set when the secondary statistics are those of an earlier step than `step`."""
     notes: tuple[str, ...] = ()

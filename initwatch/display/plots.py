@@ -19,7 +19,12 @@ DASHES = ("solid", "dash", "dot", "dashdot")
 GRID = "rgba(128,128,128,0.2)"
 GREY = "#909090"
 NON_FINITE = "#E8290B"
-LOG_AXIS = {"type": "log", "tickformat": ".4~g", "nticks": 7}
+LOG_AXIS = {
+    "type": "log",
+    "tickformat": ".4~g",
+    "nticks": 5,
+    "tickformatstops": [{"dtickrange": [2, None], "value": "~e"}],
+}
 """With a format, Plotly writes each tick's whole number, also within one power of ten."""
 TICK_LENGTH = 16
 

@@ -24,6 +24,7 @@ TEXT_COLOUR = "currentColor"
 """`panel.js` puts the page's text colour in its place."""
 MARKERS_UP_TO = 120
 TICKS = 10
+LEAST_POWERS_OF_TEN = 1.6
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down")
 
 
@@ -62,7 +63,7 @@ def depth_profile(statistic: str, axis: Sequence[str], runs: Sequence[Profiled])
     ordinary = np.concatenate([band, *(series.values[series.fits_log_axis] for _, own in drawn for series in own)])
     low, high = np.log10([ordinary.min(), ordinary.max()] if len(ordinary) else [1, 1])
     # A log axis has no place for zeros and non-finite values, so they line its bottom and its top.
-    margin = max(0.06 * (high - low) + 0.1, (1 - high + low) / 2)
+    margin = max(0.06 * (high - low) + 0.1, (LEAST_POWERS_OF_TEN - high + low) / 2)
     floor, ceiling = 10 ** max(low - margin, -300), 10 ** min(high + margin, 300)
 
     roles = [role for role in placed.by_role() if role not in (STREAM, OUTSIDE)]
@@ -177,7 +178,7 @@ def _depth_axis(placed: Depths) -> dict[str, Any]:
     prefix, title = shared_prefix(names), "layer, from input to output"
     if len(placed.stacks) == 1:
         prefix = blocks[0].rstrip("0123456789")
-        title = f"block of {plots.label(prefix[:-1])}" if prefix else "block"
+        title = f"block ({plots.label(prefix)}N)" if prefix else "block"
     elif blocks:
         title = "block, from input to output"
     ticked, stop = names[:: len(names) // TICKS + 1], {name: index for index, name in enumerate(placed.stops)}

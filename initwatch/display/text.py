@@ -28,7 +28,7 @@ MEANINGS = {
     "activation_std": "of each layer's output",
     "signal_std": "the part of the output that changes from sample to sample",
     "grad_norm": "of the loss's gradient at the layer's output",
-    "grad_norm_ratio": "the gradient at each layer's output, over the last layer's",
+    "grad_norm_ratio": "relative to the last layer's",
     "weight_grad_norm": "the norm of the weight's gradient, before clipping",
     "update_ratio": "the size of the weight's change in this step, over its own",
     "dead_fraction": "the share of units that give zero for every sample",
@@ -106,7 +106,7 @@ def provenance(report: Diagnosis) -> list[str]:
     """Where the step's statistics come from, when that is not the step itself."""
     lines = []
     if report.replayed:
-        lines.append("The model is compiled, so these statistics are replayed: they come from an uncompiled rerun.")
+        lines.append("These statistics are replayed: they come from a second, uncompiled run of the step on a copy.")
     if report.detail_step is not None:
         lines.append(f"Signal std, update ratio, and dead and saturated units are from step {report.detail_step}.")
     return lines

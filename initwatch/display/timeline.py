@@ -89,7 +89,7 @@ def timeline(
     layout = plots.layout(
         xaxis={"anchor": "y2" if has_rate else "y", "tickformat": ",~f", "hoverformat": ",d", "showgrid": False}
         | {"ticks": "outside"},
-        yaxis=scale | {"domain": [0.3 if has_rate else 0, 0.87], "nticks": 5, "title": _title("loss")},
+        yaxis=scale | {"domain": [0.3 if has_rate else 0, 0.87], "nticks": 6, "title": _title("loss")},
         yaxis2=plots.axis(domain=[0, 0.18], title=_title("rate"), tickformat=".2~g", nticks=2, rangemode="tozero")
         | {"visible": has_rate},
         yaxis3={"domain": [0.87, 1], "range": [-0.6, 1.6], "fixedrange": True, "visible": False},

@@ -31,9 +31,10 @@ def overview(run: Run, steps: int = SLIDER_STEPS) -> dict[str, Any]:
 
 
 def step_view(runs: Shown, step: int) -> dict[str, Any]:
+    """Each run at its recorded step that is nearest: after a spike, that is the next one."""
     profiled: list[Profiled] = []
     for run, colour in runs.items():
-        report = run.report(step)
+        report = run.report(min(run.recorded_steps, key=lambda recorded: abs(recorded - step), default=None))
         is_level = not profiled or report.step in (profiled[0].report.step, None)
         profiled.append(Profiled(run.name if is_level else f"{run.name} (step {report.step})", report, colour))
     return views.step_view(profiled, next(iter(runs)).layer_names)

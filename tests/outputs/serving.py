@@ -42,9 +42,9 @@ def chromium():
             yield browser
 
 
-def open_tab(page, url):
+def open_tab(page, url, **view):
     """Returns the tab's frame."""
-    page.goto(f"{url}#initwatch")
+    page.goto(f"{url}#initwatch" + "".join(f"&p.initwatch.{key}={value}" for key, value in view.items()))
     return page.wait_for_selector("iframe[src*='name=initwatch']").content_frame()
 
 

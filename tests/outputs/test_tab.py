@@ -285,8 +285,8 @@ def test_the_address_restores_the_view(page, tab):
     tab.get_by_role("button", name="Run", exact=True).click()
     tab.get_by_label("Filter layers").fill("fc *")
     serving.wait_for(lambda: "fc%20*" in page.evaluate("location.hash"))
-    for name in ("Text", "initwatch"):  # TensorBoard rewrites the address as it changes tabs
-        page.locator("plugin-selector").get_by_text(name, exact=True).first.click()
+    for name in ("text", "initwatch"):  # TensorBoard rewrites the address as it changes tabs
+        page.get_by_text(name, exact=True).first.click()
     serving.wait_for(lambda: re.match(r"#initwatch&.*fc%20\*", page.evaluate("location.hash")))
     page.set_viewport_size({"width": 900, "height": 500})
     page.reload()

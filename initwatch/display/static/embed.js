@@ -20,7 +20,7 @@ const mountAll = async (packedPlotly) => {
     const source = {
       overview: () => overview,
       timeline: () => timeline,
-      step: (step) => steps.findLast((view) => view.step <= step) ?? steps[0],
+      step: (step) => steps.reduce((best, view) => (Math.abs(view.step - step) < Math.abs(best.step - step) ? view : best)),
       heat: (statistic) => heat[statistic],
     };
     const panel = figure ? { render: () => initwatchPlot(root, figure) } : new InitwatchPanel(root, source);
