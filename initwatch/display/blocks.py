@@ -86,10 +86,16 @@ def _stacks(names: Sequence[str], start: int) -> list[Stack]:
             candidates[name[: index.start()]][name[: index.end()]].append(name)
     stacks = []
     for blocks in candidates.values():
-        if stack := _as_stack(blocks):
-            stacks.append(stack)
-        else:
-            stacks += [inner for block, members in blocks.items() for inner in _stacks(members, len(block))]
+        stack = _as_stack(blocks)
+        if stack is None or any(len(names) > 1 for layers in stack.roles.values() for names in layers):
+            # Stacks within the blocks: experts if the blocks have much else besides, and otherwise these are stages.
+            inner = [own for block, members in blocks.items() for own in _stacks(members, len(block))]
+            taken = {name for own in inner for layers in own.roles.values() for names in layers for name in names}
+            rest = {block: [name for name in members if name not in taken] for block, members in blocks.items()}
+            if stack is None or _as_stack(rest) is None:
+                stacks += inner
+                continue
+        stacks.append(stack)
     return stacks
 
 

@@ -35,6 +35,8 @@ def test_a_block_takes_one_position_and_the_other_layers_keep_theirs():
         (repeated("h.", 2, "attn.output.dense output.dense norm"), ["attn.output.dense output.dense norm"]),
         (repeated("encoder.", 3, "q k v") + repeated("decoder.", 3, "q k v cross"), ["q k v", "q k v cross"]),
         (repeated("h.", 3, "q gate " + " ".join(f"experts.{i}.up" for i in range(64))), ["q gate up"]),
+        (repeated("h.", 2, "q k gate " + " ".join(repeated("experts.", 8, "up act down"))), ["q k gate up act down"]),
+        (repeated("stages.0.blocks.", 6, "a b c") + repeated("stages.1.blocks.", 2, "a b c"), ["a b c", "a b c"]),
         (repeated("h.", 2, "mlp.0 mlp.1 attn.0"), ["mlp.0 mlp.1 attn.0"]),
     ],
 )
