@@ -43,19 +43,28 @@ class Discovery(process_hooks.Subscriber):
         """Also for a forked process, whose parent's runs are not its own."""
         self.runs: Runs | None = None
         self._run_of: weakref.WeakKeyDictionary[Optimizer, Run | None] = weakref.WeakKeyDictionary()
+        self._steps_of: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._has_only_backward = False
+        """A backward pass came with no optimizer or network in sight, so one in eval mode may be updated by hand."""
         self._lock = threading.RLock()
         self._first_calls.forget()
 
     def backward_ends(self, backward: process_hooks.Backward) -> None:
-        if self.runs is not None and backward.trains:
-            with self._lock:
+        if not backward.trains:
+            return
+        with self._lock:
+            if self.runs is not None:
                 self.runs.after_backward()
+            elif not (self._has_only_backward or self._free or self._run_of):
+                self._has_only_backward = True
+                self._first_calls.forget()
 
     def module_registered(self, parent: nn.Module, child: nn.Module) -> None:
         if self.runs is not None:
             self.runs.free_dropped_networks()
 
     def optimizer_starts(self, optimizer: Optimizer) -> None:
+        self._process.stop_after(self._steps_of.get(optimizer, 0))  # for a network whose watcher counts no steps
         if self.runs is None or not self.runs.on_trial:
             return
         with self._lock:
@@ -73,6 +82,8 @@ class Discovery(process_hooks.Subscriber):
         elif (run := self._run_of[optimizer]) is not None and run.closed:
             with self._lock:
                 self._run_of[optimizer] = self._runs().resume(run, optimizer)
+        if self._process.options.steps is not None and self.runs is not None and optimizer in self._run_of:
+            self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
 
     def _guarded(self, listener: Callable[[Any], None], subject: object) -> None:
         if get_worker_info() is None:
@@ -97,10 +108,10 @@ class Discovery(process_hooks.Subscriber):
         if optimizers:
             self._open(root, optimizers, _steps_taken(optimizers[0]))
             return
-        may_train = stack.module_calls == 1 and root.training and any(p.requires_grad for p in root.parameters())
-        if may_train and not own & held_ids(self._run_of) and not self._runs().holding(own):
+        may_train = (root.training or self._has_only_backward) and any(p.requires_grad for p in root.parameters())
+        if may_train and stack.module_calls == 1 and not own & held_ids(self._run_of) and not self._runs().holding(own):
             # It is updated by hand, or a teacher, or its optimizer was given the wrong model's weights.
-            self._runs().open(networks.named([root]), list(self._free), 0, made_at=None)
+            self._runs().open(networks.named([root]), list(self._free), 0 if root.training else 1, made_at=None)
 
     def _adopt(self, optimizer: Optimizer) -> None:
         """It has stepped, though no call of its network was seen first: the call may be inside a compiled function."""

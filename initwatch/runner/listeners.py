@@ -43,8 +43,10 @@ class FirstCalls:
     def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
         if module is None:
             return None
-        is_new = not is_dynamo_compiling() and id(module) not in self._seen and torch.is_grad_enabled()
-        if is_new and sys._getframe(1).f_code is MODULE_CALL:
+        is_new = not is_dynamo_compiling() and id(module) not in self._seen
+        # A reentrant checkpoint makes its first call without gradients.
+        may_train = is_new and (torch.is_grad_enabled() or compat.inside_custom_function())
+        if may_train and sys._getframe(1).f_code is MODULE_CALL:
             self._listener(module)
         return module.__dict__.get(CALL_OVERRIDE)
 
@@ -53,6 +55,7 @@ class FirstCalls:
 
     def _hide_from_compiler(self) -> None:
         compat.never_compile_frames_of(FirstCalls.__get__)
+        compat.never_compile_frames_of(compat.inside_custom_function)
         self._listener = torch.compiler.disable(self._listener)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from initwatch.runner import children
 from initwatch.runner.imports import after_import
 from initwatch.runner.options import Options
-from initwatch.wording import printable
+from initwatch.wording import counted, printable
 
 if TYPE_CHECKING:
     from initwatch.runner.discovery import Discovery
@@ -42,6 +42,10 @@ class Process:
         self._rank = str(rank)
         if not self.is_main:  # multiprocessing ends its children without calling their exit handlers
             Finalize(None, self.finish, exitpriority=0)
+
+    def stop_after(self, steps: int) -> None:
+        if self.options.steps is not None and steps >= self.options.steps:
+            self.stop(f"after {counted(steps, 'step')}, as --steps asks", 0)
 
     def stop(self, reason: str, status: int) -> NoReturn:
         self._tell(f"stopping the program {reason}.")

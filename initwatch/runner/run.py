@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from operator import methodcaller
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +19,11 @@ from initwatch.capture import compat
 from initwatch.capture.tensors import sample
 from initwatch.logbook import DefaultDirectory, Logbook
 from initwatch.records import StepPoint
-from initwatch.runner.options import Options
+from initwatch.runner.process import Process
 from initwatch.watcher import TrainingStopped, Watcher
-from initwatch.wording import counted, printable
+from initwatch.wording import printable
 
-WEIGHTS_COMPARED = 64
-
-Stop = Callable[[str, int], NoReturn]
-"""Ends the program, given the reason and the exit status."""
+WEIGHTS_COMPARED, VALUES_COMPARED = 8, 64
 
 
 class Run(Watcher):
@@ -41,8 +38,7 @@ class Run(Watcher):
         self,
         networks: Mapping[str, nn.Module],
         optimizers: Sequence[Optimizer],
-        options: Options,
-        stop: Stop,
+        process: Process,
         *,
         start_step: int,
         has_own_optimizer: bool,
@@ -55,19 +51,20 @@ class Run(Watcher):
         self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in weights if not is_lazy(weight))
         self.optimizers = weakref.WeakSet(optimizers)
         self.has_own_optimizer, self.start_step = has_own_optimizer, start_step
+        self.was_in_training_mode = any(network.training for network in networks.values())
         self.opened_at = self.last_step_at = time.perf_counter()
         self.backward_passes = 0
         """In the whole process since it was opened, as long as it has no name."""
-        self._options, self._stop_program = options, stop
+        self._process, options = process, process.options
         self._held = _HeldLogbook()
-        self._weights: tuple[weakref.ref[Tensor], Tensor] | None = None
+        self._weights: list[tuple[weakref.ref[Tensor], Tensor]] = []
         model = next(iter(networks.values())) if len(networks) == 1 else networks
         super().__init__(model, list(optimizers), every=options.every, start_step=start_step, stop_on=options.stop_on)
 
     def begin(self, name: str, earlier: Run | None = None) -> None:
         """Write and say what has been held back. `earlier` is the paused run that this one continues."""
-        self.name, self.muted, self._weights = name, False, None
-        folder = DefaultDirectory(f"{self._options.log_dir.rstrip('/')}/{name}")
+        self.name, self.muted, self._weights = name, False, []
+        folder = DefaultDirectory(f"{self._process.options.log_dir.rstrip('/')}/{name}")
         self._logbook = self._held.release(super()._open_logbook(folder, None, self.start_step))
         if earlier is not None:
             self.steps_seen = earlier.steps_seen
@@ -79,16 +76,16 @@ class Run(Watcher):
             for finding in self.findings:
                 announce(finding)
 
-    def were_weights_changed(self) -> bool:
-        """Whether a weight with a gradient has changed since that gradient was first seen here."""
+    def is_updated_by_hand(self) -> bool:
+        """Whether gradients have reached it, and a weight has changed since this was first asked."""
         with compat.unobserved():
-            if self._weights is not None:
-                weight = self._weights[0]()
-                return weight is not None and not torch.equal(sample(weight, WEIGHTS_COMPARED), self._weights[1])
-            reached = [p for network in self.networks.values() for p in network.parameters() if p.grad is not None]
-            if reached:
-                self._weights = weakref.ref(reached[-1]), sample(reached[-1], WEIGHTS_COMPARED).clone()
-        return False
+            if not self._weights:
+                trainable = [p for network in self.networks.values() for p in network.parameters() if p.requires_grad]
+                for weight in [p for p in trainable if not is_lazy(p)][-WEIGHTS_COMPARED:]:
+                    self._weights.append((weakref.ref(weight), sample(weight, VALUES_COMPARED).clone()))
+                return False
+            pairs = ((weight, then) for reference, then in self._weights if (weight := reference()) is not None)
+            return self.steps_seen > 0 and any(not torch.equal(sample(w, VALUES_COMPARED), then) for w, then in pairs)
 
     def close(self) -> None:
         self.muted = True  # the runner gives every run's verdict at the end
@@ -104,9 +101,8 @@ class Run(Watcher):
         try:
             super().after_step()
         except TrainingStopped as stopped:  # which a loop that retries after a RuntimeError would swallow
-            self._stop_program(f"at {printable(stopped.finding.rule)}, as --stop-on asks", 1)
-        if self._options.steps is not None and self.steps_seen >= self._options.steps:
-            self._stop_program(f"after {counted(self.steps_seen, 'step')}, as --steps asks", 0)
+            self._process.stop(f"at {printable(stopped.finding.rule)}, as --stop-on asks", 1)
+        self._process.stop_after(self.steps_seen)
 
     def _open_logbook(self, log_dir: Any, writer: Any, start_step: int) -> Any:
         return self._held

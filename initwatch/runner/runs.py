@@ -58,8 +58,7 @@ class Runs:
             return None
         if made_at is not None:
             self._pause_earlier(made_at)
-        options, stop = self._process.options, self._process.stop
-        run = Run(networks, optimizers, options, stop, start_step=start_step, has_own_optimizer=made_at is not None)
+        run = Run(networks, optimizers, self._process, start_step=start_step, has_own_optimizer=made_at is not None)
         self.on_trial.append(run)
         return run
 
@@ -90,9 +89,9 @@ class Runs:
         current = self.named.get(paused.name or "", paused)
         if current not in self._paused or not current.networks or self._script_watches(dict(current.networks)):
             return current
-        options, stop, optimizers = self._process.options, self._process.stop, {*current.optimizers, optimizer}
+        optimizers = list({*current.optimizers, optimizer})
         step = current.start_step + current.steps_seen + 1
-        run = Run(dict(current.networks), list(optimizers), options, stop, start_step=step, has_own_optimizer=True)
+        run = Run(dict(current.networks), optimizers, self._process, start_step=step, has_own_optimizer=True)
         run.begin(name := str(current.name), earlier=current)
         self.named[name] = run
         self._resumed.add(run)
@@ -103,7 +102,7 @@ class Runs:
             self._give_way_to_the_script()
         for run in list(self.on_trial):
             run.backward_passes += 1
-            if not run.has_own_optimizer and run.were_weights_changed():
+            if not run.has_own_optimizer and run.is_updated_by_hand():
                 self._pause_earlier(run.opened_at, established_only=True)
                 self.confirm(run)
             elif run.backward_passes >= PASSES_ON_TRIAL and self._is_stuck(run):
@@ -138,7 +137,8 @@ class Runs:
         """The program tries to train, and nothing else is training: a loop that fails to update this network."""
         if any(other.last_step_at > run.opened_at for other in self.named.values()):
             return False
-        return run.backward_passes > 1 and bool(run.optimizers or run.has_own_optimizer or run.steps_seen)
+        is_meant_to_train = run.has_own_optimizer or (run.was_in_training_mode and (run.optimizers or run.steps_seen))
+        return run.backward_passes > 1 and bool(is_meant_to_train)
 
     def _pause_earlier(self, made_at: float, established_only: bool = False) -> None:
         """A trained network may serve the next as a teacher, which its watcher would take for a loop gone wrong."""

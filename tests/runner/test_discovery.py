@@ -74,6 +74,39 @@ def test_a_teacher_is_not_watched(target, update):
     assert [folder.name for folder in Path(LOGS).iterdir()] == ["student"]
 
 
+def test_every_module_that_is_updated_by_hand_is_watched_in_either_mode():
+    outcome = run("""
+        body, head = nn.Sequential(nn.Linear(8, 16), nn.ReLU()).eval(), nn.Linear(16, 3).eval()
+        for x, y in batches(40):
+            F.cross_entropy(head(body(x)), y).backward()
+            for parameter in (*body.parameters(), *head.parameters()):
+                parameter.data -= 0.1 * parameter.grad
+                parameter.grad = None
+    """)
+    assert outcome.causes == {"body": [], "head": []}
+
+
+def test_a_network_inside_a_reentrant_checkpoint_is_seen_from_its_first_step():
+    outcome = run("""
+        from torch.utils.checkpoint import checkpoint
+        model = network(broken=True)
+        train(lambda x: checkpoint(model, x.requires_grad_(), use_reentrant=True), adam(model))
+    """)
+    assert (recorded_steps("model")[0], outcome.runs["model"].ok) == (0, False)
+
+
+def test_a_search_for_the_learning_rate_is_left_out():
+    outcome = run("""
+        def range_test():
+            train(model, torch.optim.SGD(model.parameters(), 1e9))
+        model = network()
+        range_test()
+        model.load_state_dict(network().state_dict())
+        train(model)
+    """)
+    assert (outcome.causes, recorded_steps("model")[0]) == ({"model": []}, 0)
+
+
 def test_a_trained_network_that_goes_on_as_a_teacher():
     outcome = run("""
         teacher, student = network(), network()
@@ -131,7 +164,7 @@ def test_a_network_that_is_never_stepped_is_still_reported():
     "source",
     [
         "model = network(); adam(model); model(X)",
-        "network().eval()(X.requires_grad_()).sum().backward()",
+        "model = network().eval()\nfor _ in range(40): model(X.requires_grad_()).sum().backward()",
         "model, x = network(), X.requires_grad_(); descend(torch.optim.SGD([x], 0.1), model(x).sum())",
     ],
     ids=["inference", "saliency", "optimising the input"],
@@ -242,6 +275,18 @@ def test_steps_stops_the_program():
     assert (outcome.stdout, outcome.runs["model"].ok) == ("6\n", True)
     assert recorded_steps("model")[:2] == [0, 5]
     assert "Traceback" not in outcome.stderr
+
+
+def test_steps_stops_a_program_whose_network_cannot_be_measured():
+    source = """
+        model = nn.Linear(8, 3)
+        optimizer = adam(model)
+        for step, (x, y) in enumerate(batches(100)):
+            descend(optimizer, F.cross_entropy(x @ model.weight.T, y))
+            print(step)
+    """
+    outcome = run(source, "--steps", "6")
+    assert (outcome.stdout.split()[-1], outcome.runs["model"].ok) == ("5", False)
 
 
 def test_stop_on_stops_the_program():
