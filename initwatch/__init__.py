@@ -9,6 +9,7 @@ from initwatch.findings import Advice, Finding
 from initwatch.records import LayerStats, StepRecord
 from initwatch.repair.result import Repair
 from initwatch.report import Report
+from initwatch.scaling.result import Scaling
 
 if TYPE_CHECKING:
     from initwatch.integrations.lightning import InitWatchCallback as InitWatchCallback
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from initwatch.repair.initialize import initialize as initialize
     from initwatch.repair.search import fix as fix
     from initwatch.rules.options import Rules as Rules
+    from initwatch.scaling.check import check_scaling as check_scaling
     from initwatch.tensorboard.reader import read as read
     from initwatch.tensorboard.run import Run as Run
     from initwatch.watcher import TrainingStopped as TrainingStopped
@@ -28,6 +30,7 @@ _LAZY = {
     "InitWatchCallback": "integrations.lightning",
     "TransformersCallback": "integrations.transformers",
     "check": "preflight",
+    "check_scaling": "scaling.check",
     "fix": "repair.search",
     "initialize": "repair.initialize",
     "read": "tensorboard.reader",
@@ -38,7 +41,7 @@ _LAZY = {
     "watch": "watcher",
 }
 
-__all__ = ["Advice", "Finding", "LayerStats", "Repair", "Report", "StepRecord"]
+__all__ = ["Advice", "Finding", "LayerStats", "Repair", "Report", "Scaling", "StepRecord"]
 __all__ += [name for name in _LAZY if name != "TransformersCallback"]  # `import *` must not need transformers
 
 

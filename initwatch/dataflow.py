@@ -152,9 +152,9 @@ class Weight:
         return self.rms * (self.multiplier or 1.0) * math.sqrt(self.fan_in)
 
 
-def unnumbered(name: str) -> str:
+def unnumbered(name: str, count: int = 0) -> str:
     """The same for the weights that play one part in each of several numbered blocks."""
-    return re.sub(r"\d+", "#", name)
+    return re.sub(r"\d+", "#", name, count=count)
 
 
 class Place(NamedTuple):

@@ -1,3 +1,4 @@
 from benchmarks import accuracy, cli
+from benchmarks.accuracy.harm import MODELS, harm
 
-raise SystemExit(cli.main(accuracy.__doc__, cli.case_commands(accuracy.CASES)))
+raise SystemExit(cli.main(accuracy.__doc__, {**cli.case_commands(accuracy.CASES), "harm": (harm, MODELS)}))

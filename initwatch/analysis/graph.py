@@ -108,6 +108,14 @@ class Graph:
         return any(weight.trained is False and weight.layer in self.selected for weight in matrices)
 
     @cached_property
+    def weighted_by_layer(self) -> dict[str | None, list[Node]]:
+        found: dict[str | None, list[Node]] = {}
+        for node in self.nodes:
+            if node.kind in WEIGHTED_KINDS:
+                found.setdefault(node.layer, []).append(node)
+        return found
+
+    @cached_property
     def end(self) -> Node | None:
         """The model's result before any loss: the deepest weighted node, with the sums and norms that close it."""
 

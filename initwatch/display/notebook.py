@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from initwatch.display import markup, views
-from initwatch.display.page import embedded_panel, fragment
+from initwatch.display.page import embedded_figure, embedded_panel, fragment
 from initwatch.display.profile import Profiled
 from initwatch.display.text import touched_tensors
+from initwatch.display.trial import curves_figure
 
 if TYPE_CHECKING:
     from initwatch.diagnosis import Diagnosis
@@ -23,6 +24,8 @@ def report_html(report: Diagnosis) -> str:
 def repair_html(repair: Repair) -> str:
     summary = f"<h3>{markup.escape(repair.message)}</h3>"
     summary += "".join(f'<p class="iw-muted">{markup.escape(line)}</p>' for line in touched_tensors(repair))
+    if repair.curves:
+        summary += embedded_figure(curves_figure(repair.curves))
     if repair.after is repair.before:
         return _display(summary + markup.diagnosis_html(repair.before), repair.before.findings, {"": repair.before})
     summary += markup.verdict_html(repair.before, "Before: ") + markup.diagnosis_html(repair.after, "After: ")

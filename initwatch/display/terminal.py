@@ -28,10 +28,15 @@ def repair_text(repair: Repair) -> str:
     summary = wrapped(f"initwatch: {repair.message}")
     for line in touched_tensors(repair):
         summary += wrapped(line, "  ")
+    trial = []
+    if repair.curves:
+        from initwatch.display.trial import curves_table
+
+        trial = curves_table(repair.curves)
     if not compared:
-        return joined([summary, [report_text(repair.before)]])
+        return joined([summary, trial, [report_text(repair.before)]])
     summary += wrapped(f"Before: {verdict(repair.before)}", "  ") + wrapped(f"After:  {verdict(repair.after)}", "  ")
-    paragraphs = [summary]
+    paragraphs = [summary, trial]
     if repair.before.layers:
         from initwatch.display.layer_tables import before_and_after_table
 

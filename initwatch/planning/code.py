@@ -31,7 +31,7 @@ def code_for(edits: Sequence[Edit]) -> str:
                 if numbers not in loops:
                     blocks.append(loops.setdefault(numbers, [f"for i in {_range_literal(numbers)}:"]))
                 loops[numbers] += _indented(_for_each(getter, statements, templates))
-            blocks.append(list(_for_each(getter, statements, list(map(_literal, rest)))))
+            blocks.append(list(_for_each(getter, statements, list(map(literal, rest)))))
     lines = [line for block in blocks for line in block]
     imports = ["import copy"] * any(edit.initialiser is not None for edit in edits)
     if any(map(_writes_directly, edits)):
@@ -54,12 +54,12 @@ def _is_plain_draw(edit: Edit) -> bool:
 def _statements(edit: Edit) -> Iterator[str]:
     if edit.initialiser:
         path, method, owner = edit.initialiser
-        yield f"module = copy.deepcopy(model.get_submodule({_literal(path)}))"
-        yield f"module.{method}()" if owner is None else f"model.get_submodule({_literal(owner)}).{method}(module)"
+        yield f"module = copy.deepcopy(model.get_submodule({literal(path)}))"
+        yield f"module.{method}()" if owner is None else f"model.get_submodule({literal(owner)}).{method}(module)"
         getter = "get_buffer" if edit.weight.is_buffer else "get_parameter"
-        yield f"{TENSOR}.copy_(module.{getter}({_literal(edit.path[len(path) :].lstrip('.'))}))"
+        yield f"{TENSOR}.copy_(module.{getter}({literal(edit.path[len(path) :].lstrip('.'))}))"
         return
-    options = "".join(f", {key}={_literal(value)}" for key, value in edit.options)
+    options = "".join(f", {key}={literal(value)}" for key, value in edit.options)
     rows = f"[{edit.rows[0]}:{edit.rows[1]}]" if edit.rows else ""
     target = "block" if edit.blocks > 1 else TENSOR + rows
     draw = f"nn.init.{edit.function}({target}{options})"
@@ -82,7 +82,7 @@ def _for_each(getter: str, statements: Sequence[str], names: list[str]) -> Itera
         for name in names:
             yield from _applied(f"{getter}({name})", statements)
         return
-    yield from _bracketed("for name in [", names, "]:")
+    yield from bracketed("for name in [", names, "]:")
     yield from _indented(_applied(f"{getter}(name)", statements))
 
 
@@ -121,12 +121,12 @@ def _range_literal(numbers: tuple[int, ...]) -> str:
 
 def _table_of_stds(edits: list[Edit]) -> Iterator[str]:
     if edits:
-        yield from _bracketed("stds = {", [f"{_literal(edit.path)}: {edit.std}" for edit in edits], "}")
+        yield from bracketed("stds = {", [f"{literal(edit.path)}: {edit.std}" for edit in edits], "}")
         yield "for name, std in stds.items():"
         yield f"{INDENT}nn.init.normal_(model.get_parameter(name), std=std)"
 
 
-def _bracketed(opening: str, items: list[str], closing: str) -> Iterator[str]:
+def bracketed(opening: str, items: list[str], closing: str) -> Iterator[str]:
     if len(line := opening + ", ".join(items) + closing) <= WIDTH - len(INDENT):
         yield line
         return
@@ -142,6 +142,6 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
     return (INDENT + line for line in lines)
 
 
-def _literal(value: float | str) -> str:
+def literal(value: float | str) -> str:
     """In double quotes where nothing needs escaping. `repr` keeps any other name a harmless string."""
     return f'"{value}"' if isinstance(value, str) and SAFE_IN_F_STRING.fullmatch(value) else repr(value)

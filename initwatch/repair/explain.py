@@ -75,7 +75,8 @@ def failure(report: Report, fault: Finding, rejected: Sequence[Outcome]) -> Repa
 
 
 def _trial(outcome: Outcome) -> str:
+    batch = "the batch, with a quarter of it held out" if outcome.is_held_out else "the batch"
     return (
-        f"After {len(outcome.repaired)} steps on the batch, a repaired copy had loss {number(outcome.repaired[-1])} "
+        f"After {len(outcome.repaired)} steps on {batch}, a repaired copy had loss {number(outcome.repaired[-1])} "
         f"and an untouched one {number(outcome.untouched[-1])}."
     )

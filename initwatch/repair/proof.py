@@ -52,6 +52,7 @@ class Outcome:
     repaired: tuple[float, ...] = ()
     reason: str = ""
     """Why it is untested."""
+    is_held_out: bool = False
 
 
 class _Setting(NamedTuple):
@@ -128,7 +129,7 @@ class Proof:
     def _first_win(self, plan: Plan, settings: list[_Setting], is_clear: Criterion) -> Outcome | None:
         for untouched, repaired in self._trials(plan, settings):
             if compare(untouched, repaired.losses) == "better" and is_clear(untouched, repaired.losses):
-                return Outcome("better", untouched, repaired.losses)
+                return Outcome("better", untouched, repaired.losses, is_held_out=settings[0].hold_out_at is not None)
         return None
 
     def _forgets(self, first_loss: float) -> bool:
