@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -106,11 +107,25 @@ def diagnose(case: Case, seed: int) -> Iterator[Mark]:
     right = bool(watched) and watched[0].cause in accepted
     yield Mark(f"{kind}: watch() catches it", bool(watched))
     yield Mark(f"{kind}: watch() gives the cause", right, f"wanted {case.cause}; {describe(watched)}")
+    if case.cause == "learning-rate":
+        yield _suggested_rate_works(case, watched, seed)
     if case.cause == "init":
         yield Mark(f"{kind}: check() gives the cause", bool(checked) and checked[0].cause == "init", describe(checked))
     else:
         blamed = [finding for finding in checked + watched if finding.cause == "init"]
         yield Mark(f"{kind}: init not blamed", not blamed, describe(blamed))
+
+
+def _suggested_rate_works(case: Case, found: Sequence[Finding], seed: int) -> Mark:
+    """Train again from the start, with the same optimizer at that rate throughout."""
+    question, rate = "suggested rate works", found[0].evidence.get("suggested_learning_rate") if found else None
+    if rate is None:
+        return Mark(question, False, f"none given; {describe(found)}")
+    setup = replace(case, schedule=None).build(seed)
+    for group in setup.optimizer.param_groups:
+        group["lr"] = rate
+    made = progress(setup.train(), case.twin, seed)
+    return Mark(question, made >= RESCUED, f"{rate:g} makes {made:.0%} of its twin's progress")
 
 
 def repair(case: Case, seed: int, methods: Sequence[str] = METHODS) -> Iterator[Mark]:

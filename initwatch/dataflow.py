@@ -286,3 +286,5 @@ class Dataflow:
     """The modules that `include` and `exclude` leave in."""
     roots: Mapping[int, Layout] = field(default_factory=dict)
     """The nodes that the backward pass started from: the loss or, where that was not followed, the outputs."""
+    dropouts: tuple[tuple[Place, float], ...] = ()
+    """Each with the share that it dropped. They are not nodes."""

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from initwatch.capture import compat, distributed
 from initwatch.capture.loop import optimizers
+from initwatch.capture.loop.modes import modes
 from initwatch.capture.loop.schedule import Plan
 from initwatch.capture.model.index import ModelIndex, Patterns
 from initwatch.capture.replay.calls import Call
@@ -22,6 +23,7 @@ from initwatch.capture.replay.measure import measure_again
 from initwatch.capture.replay.origin import investigate, origin_without_replay
 from initwatch.capture.replay.replay import replaying
 from initwatch.capture.replay.sandbox import RandomState, Sandbox, accelerators
+from initwatch.loop_facts import LoopFacts
 from initwatch.records import Origin, StepRecord
 from initwatch.report import Report
 from initwatch.rules.engine import Engine
@@ -126,6 +128,8 @@ class Preflight:
             if not model_index.is_sharded():  # the other ranks might not join a replay
                 origin = investigate(model_index, [self._call()], in_training=False, backward=True)
             record = replace(record, origin=origin if origin and origin.place != "loss" else Origin("unknown"))
+        in_eval_mode = [] if model_index.root.module.training else [model_index.root]
+        record = replace(record, loop=LoopFacts(modes=modes(model_index.modules.values(), in_eval_mode)))
         if self.optimizers:
             facts = optimizers.facts(self.optimizers, model_index.modules.values(), summary.reached)
             record = replace(record, optimizer=facts)
@@ -133,13 +137,13 @@ class Preflight:
 
     def _materialise(self) -> None:
         """Give lazy modules their weights. A sandbox leaves them out, and eval mode spares their running statistics."""
-        modes = {module: module.training for module in self.model_index.model.modules()}
+        were_training = {module: module.training for module in self.model_index.model.modules()}
         try:
             with self.sandbox() as run, torch.no_grad():
                 self.model_index.model.eval()
                 run()
         finally:
-            for module, mode in modes.items():
+            for module, mode in were_training.items():
                 module.training = mode
 
 

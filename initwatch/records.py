@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from initwatch.dataflow import Dataflow
+from initwatch.loop_facts import LoopFacts
 
 if TYPE_CHECKING:
     import numpy as np
@@ -110,6 +111,16 @@ class OptimizerFacts:
     """The share of 16-bit weights that had a gradient and that the step left as they were."""
     foreign_shapes: frozenset[tuple[int, ...]] = frozenset()
     """Of the parameters that an optimizer holds and that are not the model's."""
+    family: Literal["sgd", "adam", "other"] = "other"
+    """Like Adam, RMSprop moves each weight by about the learning rate."""
+    planned_rate: float | None = None
+    """The highest that a scheduler, if there is one, was built for."""
+    momentum: float = 0.0
+    """Or Adam's first beta. This and the next are the largest among the parameter groups."""
+    epsilon: float = 0.0
+    weight_decay: float = 0.0
+    decouples_decay: bool = False
+    """As AdamW does. Else the decay is added to the gradient."""
     maximizes: bool = False
 
 
@@ -210,6 +221,7 @@ class StepRecord:
     direction_spread: float | None = None
     """Where the loss sees only the direction of each output: how much that differs between samples, from 0 to 1."""
     stoppage: Stoppage | None = None
+    loop: LoopFacts = field(default_factory=LoopFacts)
     unseen: tuple[str, ...] = ()
     """What could not be measured, each as a sentence. With any, the run cannot be called sound."""
     is_last: bool = False

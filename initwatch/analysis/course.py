@@ -10,6 +10,7 @@ from itertools import islice
 from statistics import median
 from typing import Literal
 
+from initwatch.analysis.schedule import RateSchedule
 from initwatch.records import Jump, LossFacts, StepPoint, StepRecord
 
 WINDOW, WINDOWS_KEPT = 25, 4
@@ -70,6 +71,7 @@ class Course:
         self.rates: deque[float] = deque(maxlen=WINDOW * WINDOWS_KEPT)
         """The largest learning rate of each recent step."""
         self.peak_rate = 0.0
+        self.schedule = RateSchedule()
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
         self._rate_at_best = 0.0
         self._votes_for_error = 0
@@ -170,6 +172,7 @@ class Course:
         if self.count >= OPENING_STEPS and rate > RATE_JUMP * self.peak_rate > 0:
             self._begin(Event(point.step, self.level, self.spread, self.level, "rate", rates=(self.rates[-1], rate)))
         self.rates.append(rate)
+        self.schedule.add(rate)
         self.peak_rate = max(self.peak_rate, rate)
 
     def _add_jump(self, jump: Jump) -> None:

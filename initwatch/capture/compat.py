@@ -38,7 +38,11 @@ COMPILER = "torch._dynamo"
 """The module that torch imports, which takes a second, before it compiles anything."""
 PARAMETRIZATION_CACHE = "_cache"
 """Where torch.nn.utils.parametrize keeps weights inside `cached()`."""
+CLIP_BY_NORM = "_clip_grads_with_norm_"
+"""The function of torch.nn.utils.clip_grad that `clip_grad_norm_` ends in, however that was imported."""
 
+BatchNorm: Any = _private("torch.nn.modules.batchnorm", "_BatchNorm")
+Dropout: Any = _private("torch.nn.modules.dropout", "_DropoutNd")
 TorchDispatchMode: Any = _private("torch.utils._python_dispatch", "TorchDispatchMode")
 tree_map_only: Callable[..., Any] = _private("torch.utils._pytree", "tree_map_only")
 without_function_modes: Callable[[], Any] = _private("torch._C", "DisableTorchFunction")

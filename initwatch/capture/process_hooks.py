@@ -21,7 +21,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from initwatch.capture import compat
+from initwatch.capture import call_sites, compat
 from initwatch.capture.autograd_graph import nodes_above
 from initwatch.capture.guard import Deliberate, Guard
 from initwatch.capture.tensors import tensors_in
@@ -150,6 +150,8 @@ def _install() -> ExitStack:
         ):
             original = getattr(owner, name)
             stack.enter_context(patched(owner, name, wraps(original)(_never_compiled(hook, original))))
+        for patch in call_sites.patches():
+            stack.enter_context(patched(*patch))
         stack.enter_context(register_optimizer_step_pre_hook(_never_compiled(_before_step)))
         stack.enter_context(register_optimizer_step_post_hook(_never_compiled(_after_step)))
         stack.enter_context(register_module_module_registration_hook(_on_registration))

@@ -15,7 +15,8 @@ from initwatch.analysis.loss import LossGraph
 from initwatch.analysis.training import mostly_trained
 from initwatch.dataflow import Dataflow
 from initwatch.findings import Cause
-from initwatch.records import LayerStats, StepRecord
+from initwatch.loop_facts import LoopFacts
+from initwatch.records import LayerStats, OptimizerFacts, StepRecord
 from initwatch.rules.thresholds import PASSED_ON, SETTLING_RECORDS, SOUND_SCALE, Thresholds
 
 OPENING_DIGESTS, RECENT_DIGESTS = 8, 6
@@ -47,6 +48,8 @@ class StepDigest:
     """That over the size of its output."""
     attention: float | None
     has_idle_optimizer: bool
+    optimizer: OptimizerFacts | None
+    loop: LoopFacts
 
 
 @dataclass
@@ -85,6 +88,17 @@ class RuleContext:
         if self.record.dataflow is not None:
             return LossGraph(self.graph, self.record.dataflow)
         return LossGraph(self.first_graph or Graph(Dataflow()), self.first.dataflow or Dataflow())
+
+    @property
+    def optimizer(self) -> OptimizerFacts | None:
+        """The latest that is known of them."""
+        return self.record.optimizer or (self.recent[-1].optimizer if self.recent else None)
+
+    @property
+    def peak_rate(self) -> float:
+        """The highest learning rate so far, or the first that updates by hand showed. 0 if none is known."""
+        rates = (digest.learning_rate for digest in self.opening if digest.learning_rate)
+        return self.course.peak_rate or abs(next(rates, 0.0))
 
     @property
     def is_adaptive(self) -> bool:
@@ -134,6 +148,13 @@ class RuleContext:
         return course.start - course.best < SURE_FALL * course.spread
 
     @property
+    def has_learnt_little(self) -> bool:
+        """The loss of a model that starts afresh has had time, and has not got far."""
+        course = self.course
+        is_judged = course.is_measure and self.age >= self.limits.plateau_steps and not self.is_pretrained
+        return is_judged and (course.best or 0.0) > self.limits.little_learnt * course.untrained > 0
+
+    @property
     def is_failing(self) -> bool:
         """Whether the run is known to be going badly, so that no alarm may clear."""
         setback = self.course.setback
@@ -152,9 +173,9 @@ class RuleContext:
     def is_warming_up(self) -> bool:
         rates = [digest.learning_rate or 0.0 for digest in self.recent[-2:]]
         is_early = self.age < self.limits.plateau_steps
-        return (bool(rates) and rates[-1] > rates[0]) or (
-            is_early and not any(digest.learning_rate for digest in self.opening)
-        )
+        # A schedule that is stepped once an epoch stays at its first rate for a while.
+        planned = (self.optimizer and self.optimizer.planned_rate) or 0.0
+        return (bool(rates) and rates[-1] > rates[0]) or (is_early and self.peak_rate <= self.limits.unbegun * planned)
 
     def blame_for_damage(self, *, has_blown_up: bool = True) -> Cause:
         """For a run that started soundly and has come to harm. Less than a blow-up takes larger updates to explain."""
@@ -209,9 +230,12 @@ class History:
 def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:
     layers = record.layers
     last = next((stats for stats in reversed(list(layers.values())) if stats.grad_norm is not None), LayerStats())
+    hand = record.loop.hand_update
+    changes = hand.ratios if hand else {name: stats.update_ratio for name, stats in layers.items()}
+    rate = record.points[-1].learning_rate if record.points else None
     updates = []
     for weight in graph.weights.values() if graph else ():
-        if weight.role in ("matrix", "recurrent") and (change := layers.get(weight.layer, LayerStats()).update_ratio):
+        if weight.role in ("matrix", "recurrent") and (change := changes.get(weight.layer)):
             # A tiny weight is replaced by any step at all, and comes to no harm.
             updates.append(change * min(weight.gain, 1.0))
     first_layer = first_trunk_layer(graph, layers)
@@ -222,13 +246,13 @@ def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:
     is_error = record.loss_facts is None or record.loss_facts.is_error
     return StepDigest(
         record.step,
-        optimizer.learning_rate if optimizer else None,
+        optimizer.learning_rate if optimizer else hand.rate if hand and rate is None else rate,
         (logits.loss if logits else record.loss) if is_error else None,
         math.log(logits.classes) if logits and is_error else None,
         max(finite(stats.activation_std for stats in layers.values()), default=None),
         last.grad_norm,
         median(sizes) if (sizes := finite(updates)) else None,
-        max(finite(stats.update_ratio for stats in layers.values()), default=None),
+        max(finite(changes.values()), default=None),
         None if first_layer is None else layers[first_layer].grad_norm_ratio,
         optimizer.rounded_away if optimizer else None,
         record.grad_norm,
@@ -236,6 +260,8 @@ def digest_of(record: StepRecord, graph: Graph | None) -> StepDigest:
         ratio(signal, size),
         max(record.attention.values(), default=None),
         bool(optimizer and optimizer.without_gradients),
+        optimizer,
+        record.loop,
     )
 
 

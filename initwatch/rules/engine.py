@@ -11,6 +11,7 @@ from initwatch.findings import SEVERITIES, Finding
 from initwatch.records import StepRecord
 from initwatch.rules.context import History, RuleContext
 from initwatch.rules.options import Rules
+from initwatch.rules.rate_advice import with_rate
 from initwatch.rules.rule import Outcome, Rule
 from initwatch.rules.start.advice import advice_for_init
 
@@ -87,7 +88,10 @@ class Engine:
         suspects = [rule for rule in self._rules if rule.when == "suspect" and unexplained.intersection(rule.leads_to)]
         if suspects and not any(rule.symptom_of is None and finding.is_alarm for rule, finding in fired.items()):
             fired |= list(self._fire(suspects, context).items())[:1]
-        for rule in sorted(fired, key=lambda rule: rule.rank):
+        alarms = {rule.name for rule, finding in fired.items() if finding.is_alarm}
+        misleading = [rule for rule in self._rules if rule.when == "suspect" and alarms.intersection(rule.explains)]
+        fired |= self._fire(misleading, context)
+        for rule in sorted(fired, key=lambda rule: (alarms.isdisjoint(rule.explains), rule.rank)):
             self._file(rule, fired[rule])
         for fault in self._faults:
             finding = fault.finding
@@ -117,7 +121,7 @@ class Engine:
                 if known is not None:
                     known.firing.discard(rule)
             elif known is None or _gravity(finding) > _gravity(known.finding):
-                fired[rule] = completed(finding, rule, context.record.step)
+                fired[rule] = completed(with_rate(finding, context), rule, context.record.step)
         return fired
 
     def _run(self, rule: Rule, context: RuleContext) -> Finding | None:
@@ -179,6 +183,8 @@ def _gravity(finding: Finding) -> int:
 
 def _accounts_for(fault: _Fault, rule: Rule, finding: Finding) -> bool:
     """A symptom follows from a fault that leads to it, and all faults of the start are one."""
+    if fault.finding.is_active and any(rule.name in own.explains for own in fault.rules):
+        return True
     if finding.cause == fault.finding.cause == "init" and all(own.when != "user" for own in (rule, *fault.rules)):
         return fault.finding.is_active
     return fault.leads_to(rule.symptom_of)

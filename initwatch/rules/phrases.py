@@ -20,7 +20,9 @@ ACTIVATION_NAMES = {
     "relu6": "ReLU6",
 }
 
-LOWER_RATE = Advice("lower-learning-rate", "Divide the learning rate by 10, or warm it up from zero.")
+LOWER_RATE = Advice("lower-learning-rate", "Lower the learning rate.")
+RAISE_RATE = Advice("raise-learning-rate", "Raise the learning rate.")
+"""The engine puts a number to these two."""
 NORMALISE_INPUTS = Advice(
     "normalize-inputs",
     "Standardise the inputs with the training set's mean and standard deviation.",

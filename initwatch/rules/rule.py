@@ -26,6 +26,9 @@ user      every one with layers: a rule of the user's own
 Outcome = Literal["stall", "blow-up"]
 """The two ways in which a fault shows in the course of a run."""
 
+SIGNAL_RULES = ("vanishing", "exploding", "collapse", "first-loss", "residual-growth", "saturated-units", "dead-units")
+"""The rules for the start that judge the signal, and so blame the weights for whatever else spoils it."""
+
 
 class Rank(IntEnum):
     """Among the findings of one step, the lowest rank is the root cause. A rule adds up to 99 to its band."""
@@ -53,7 +56,27 @@ class Rule:
     """Its finding goes under an active alarm that leads to this outcome."""
     leads_to: tuple[Outcome, ...] = ("stall", "blow-up")
     """What its fault can account for."""
+    explains: tuple[str, ...] = ()
+    """Rules whose findings go under its own, as its fault misleads them. Their alarms also bear out a suspect."""
     is_event: bool = False
     """Each of its findings tells of something that is over, and so never clears."""
     remedy: Callable[[RuleContext], Remedy] | None = None
     """For a fault of the initialisation: what its advice, and `fix()`, should change."""
+
+
+def borne_out(
+    name: str,
+    check: Callable[[RuleContext], Finding | None],
+    rank: int,
+    leads_to: tuple[Outcome, ...] = ("stall",),
+    explains: tuple[str, ...] = (),
+) -> tuple[Rule, Rule]:
+    """A suspect that is so far off that slow learning bears it out, and not only a stall or a blow-up."""
+
+    def when_slow(context: RuleContext) -> Finding | None:
+        return check(context) if context.has_learnt_little else None
+
+    return (
+        Rule(name, check, "suspect", rank, leads_to=leads_to, explains=explains),
+        Rule(name, when_slow, "later", Rank.SYMPTOM + 80, symptom_of="stall", leads_to=leads_to),
+    )

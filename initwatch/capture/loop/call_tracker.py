@@ -46,6 +46,7 @@ class Observer(Protocol):
     """Hears of calls from outside the model that may train it."""
 
     def call_starts(self, info: ModuleInfo | None, args: Any, kwargs: Any) -> None: ...
+    def prediction_starts(self, info: ModuleInfo, args: Any, kwargs: Any) -> Leave | None: ...
     def call_ends(self, call: Call, output: Any, *, in_training_mode: bool) -> None: ...
 
 
@@ -103,7 +104,7 @@ class CallTracker:
             is_checkpointed = compat.inside_custom_function() and (self._is_checkpointed or bool(differentiable(args)))
             if not is_checkpointed:
                 self.has_predicted |= info is not None and info.module.training
-                return None
+                return self._observer.prediction_starts(info, args, kwargs) if self._observer and info else None
         if torch.jit.is_tracing() or compat.inside_transform():
             return None
         return self._enter_model(target if info is None else info.module, info, args, kwargs, is_checkpointed)  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -39,16 +40,33 @@ def facts(optimizers: Sequence[Optimizer], infos: Iterable[ModuleInfo], reached:
     trainable = ((info.name, [id(w) for w in info.weights() if w.requires_grad]) for info in infos)
     strangers = [parameter for parameter in held(optimizers) if id(parameter) not in ours]
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+    is_plain = all(isinstance(optimizer, torch.optim.SGD | torch.optim.ASGD) for optimizer in optimizers)
+    is_like_adam = all("eps" in group and ("betas" in group or "centered" in group) for group in groups)
+    is_decoupled = any(isinstance(optimizer, torch.optim.AdamW) for optimizer in optimizers)
     return OptimizerFacts(
-        adaptive=not all(isinstance(optimizer, torch.optim.SGD | torch.optim.ASGD) for optimizer in optimizers),
-        learning_rate=max(rates, default=None),
+        adaptive=not is_plain,
+        learning_rate=_largest(groups, "lr"),
+        family="sgd" if is_plain else "adam" if is_like_adam else "other",
+        planned_rate=_largest(groups, "max_lr", "initial_lr"),
+        momentum=_largest(groups, "momentum", "betas") or 0.0,
+        epsilon=_largest(groups, "eps") or 0.0,
+        weight_decay=_largest(groups, "weight_decay") or 0.0,
+        decouples_decay=is_decoupled or any(group.get("decoupled_weight_decay") for group in groups),
         count=len(optimizers),
         outside=tuple(name for name, weights in trainable if weights and holding.isdisjoint(weights)),
         foreign_params_without_grad=sum(p.requires_grad and p.grad is None and id(p) not in reached for p in strangers),
         foreign_shapes=frozenset(tuple(parameter.shape) for parameter in strangers),
         maximizes=any(group.get("maximize") for group in groups),
         eps_underflows=any(map(_eps_underflows, groups)),
+    )
+
+
+def _largest(groups: Sequence[Mapping[str, Any]], *keys: str) -> float | None:
+    """Among the groups' settings of those names. Of a pair, such as `betas`, the first counts."""
+    settings = (group.get(key) for group in groups for key in keys)
+    values = (setting[0] if isinstance(setting, tuple | list) and setting else setting for setting in settings)
+    return max(
+        (float(v) for v in values if isinstance(v, Real) or (isinstance(v, Tensor) and v.numel() == 1)), default=None
     )
 
 

@@ -15,6 +15,7 @@ from initwatch.capture import compat, process_hooks
 from initwatch.capture.guard import Guard
 from initwatch.capture.loop.backward_pass import BackwardPass
 from initwatch.capture.loop.call_tracker import CallTracker
+from initwatch.capture.loop.loop_watch import LoopWatch
 from initwatch.capture.loop.loss import Loss
 from initwatch.capture.loop.non_finite_watch import NonFiniteWatch
 from initwatch.capture.loop.optimizers import OptimizerTurns
@@ -27,7 +28,7 @@ from initwatch.capture.loop.step_measurement import StepMeasurement
 from initwatch.capture.loop.stoppage import SKIPS_REPORTED_AT, StoppageWatch
 from initwatch.capture.model.index import ModelIndex, ModuleInfo, unwrap
 from initwatch.capture.model.placement import Placement
-from initwatch.capture.model.taps import call_between
+from initwatch.capture.model.taps import Leave, call_between
 from initwatch.capture.process_hooks import Backward
 from initwatch.capture.replay.calls import Call, differentiable
 from initwatch.capture.stats.reducer import StatReducer
@@ -78,6 +79,7 @@ class Recorder(process_hooks.Subscriber):
         self._reducer, self._sentinels, self._stoppage = StatReducer(), Sentinels(model_index), StoppageWatch()
         self._turns = OptimizerTurns(optimizers, model_index)
         self._non_finite = NonFiniteWatch(model_index, self._sentinels, client.note)
+        self._loop = LoopWatch(model_index, self._reducer, guard, is_by_hand=ending is Ending.BACKWARD)
         self._tracker = CallTracker(model_index, self._reducer, guard, self)
         self._placement = Placement(model_index, guard, self._tracker.enter, self._plan)
         self._measurement: StepMeasurement | None = None
@@ -103,6 +105,8 @@ class Recorder(process_hooks.Subscriber):
     def finish(self, alarms: Callable[[], int]) -> None:
         """Judge the steps since the last record. If that raises an alarm, the last of them is measured in a replay."""
         last, known = self._last_step, alarms()
+        if self._loop.finish() and last is None:
+            self._publish(self.step, None, is_last=True)
         if last is not None:
             self._publish(last, None, is_last=True)
             if alarms() > known and last.worst_calls and not last.plan.recorded:
@@ -155,6 +159,12 @@ class Recorder(process_hooks.Subscriber):
             rewritten = partial(self.publisher.flight_recorder.rewritten, step.number)
             if step.plan.detailed and self._client.wants_dataflow(step.number, rewritten):
                 self._plan(retrace=True)
+        self._loop.call_starts(self.step, info, args, kwargs)
+
+    def prediction_starts(self, info: ModuleInfo, args: Any, kwargs: Any) -> Leave | None:
+        if self.phase is Phase.FORWARD and self.step.plan.traced:  # the loss is being followed
+            return None
+        return self._loop.prediction_starts(self.step, info, (args, kwargs), is_compiled=self._placement.is_compiled)
 
     def call_ends(self, call: Call, output: Any, *, in_training_mode: bool) -> None:
         if call.tracer is not None and isinstance(call.function, nn.Module) and any(call.function.children()):
@@ -164,6 +174,7 @@ class Recorder(process_hooks.Subscriber):
 
     def backward_starts(self, backward: Backward) -> None:
         made, plan = None, self.step.plan
+        self._loop.backward_starts(trains=backward.trains)
         if backward.trains:
             self._tracker.loss_ends(backward.roots)
             self._review_gradients(backward)
@@ -182,6 +193,9 @@ class Recorder(process_hooks.Subscriber):
             self._measuring().after_backward(made, keeps_graph=backward.keeps_graph)
         is_finite = self._read_sentinels(made)
         step.add(made, is_finite=is_finite)
+        if self._loop.backward_ends(step, made):
+            self._publish(step, None, detailed=False)
+            self._client.after_step()
         if self._ending is Ending.BACKWARD or (step.updates_in_backward and self._ending is Ending.OPTIMIZERS):
             if made.is_scaled and not (is_finite and step.gradients_are_finite()):
                 return self._skip()
@@ -193,7 +207,9 @@ class Recorder(process_hooks.Subscriber):
                 self._report_stoppage(stoppage, step.worst_calls)
 
     def optimizer_starts(self, optimizer: Optimizer) -> None:
-        if not self._turns.admit(optimizer):
+        is_own = self._turns.admit(optimizer)
+        self._loop.optimizer_starts(self.step, optimizer, is_own=is_own)
+        if not is_own:
             self.step.has_strangers = True
         elif compat.backward_id() != -1:
             self.step.updates_in_backward = True
@@ -328,6 +344,7 @@ class Recorder(process_hooks.Subscriber):
         jumps, optimizers = self.publisher.flight_recorder.take_jumps(), [o for o in self._owners() if o is not None]
         origin = self._non_finite.for_record(summary.record.detailed, optimizers, self._reducer, has_jumped=bool(jumps))
         record = replace(summary.record, step=step.number, loss=step.loss, skipped_steps=self.skipped, **local)
+        record = replace(record, loop=self._loop.facts(step, self._turns.own))
         summary.record = replace(record, origin=origin, jumps=jumps, stoppage=self._stoppage.current)
         if measurement is not None:
             measurement.complete(summary, optimizers)

@@ -27,6 +27,7 @@ VIEWS = _names("""
     index_select pack_padded_sequence pad_packed_sequence long int
 """)
 """They rearrange, pick or copy values, so the result stands for their first argument."""
+DROPOUTS = _names("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 IGNORED = _names("""
     zeros_like ones_like empty_like full_like rand_like randn_like randint_like new_zeros new_ones new_empty new_full
     new_tensor new backward grad register_hook retain_grad set dim size numel len is_floating_point stride
@@ -109,6 +110,13 @@ class Operation:
         low, high = ("min_val", "max_val") if self.name == "hardtanh" else ("min", "max")
         arguments = self.args[0] if self.args else None, self.argument(1, low), self.argument(2, high)
         return tuple([float(a) if type(a) in (int, float) else None for a in arguments])  # type: ignore[arg-type]
+
+
+def dropped_share(op: Operation) -> float:
+    """Of the values, by a dropout that is on. 0 for any other operation."""
+    if op.name in DROPOUTS:
+        return float(op.argument(1, "p", 0.0)) if op.argument(2, "training", op.kwargs.get("train")) else 0.0
+    return float(op.argument(4, "dropout_p", 0.0)) if op.name == "scaled_dot_product_attention" else 0.0
 
 
 def name_of(function: Callable[..., Any]) -> str:

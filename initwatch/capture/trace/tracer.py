@@ -56,6 +56,7 @@ class Tracer(TorchFunctionMode):
         self._escape: Escape | None = None
         self._made: dict[int, str | None] = {}
         """The line at which the model made each tensor that does not depend on its input, by its address."""
+        self._dropouts: list[tuple[Place, float]] = []
         self._roots: dict[int, Layout] = {}
         self._first_layers = 0
 
@@ -113,7 +114,7 @@ class Tracer(TorchFunctionMode):
         self._comparisons.finish()
         nodes = tuple(draft.finish(gradient_scale) for draft in drafts)
         selected = frozenset(info.name for info in self._model_index.selected)
-        return Dataflow(nodes, self._weights.finish(drafts), selected, self._roots)
+        return Dataflow(nodes, self._weights.finish(drafts), selected, self._roots, tuple(self._dropouts))
 
     def logits(self) -> Logits | None:
         """Of the last cross-entropy that was traced."""
@@ -132,6 +133,8 @@ class Tracer(TorchFunctionMode):
         if before is not None and outputs[0] is op.args[0]:  # this change in place is one that we saw
             self._values.remember(outputs[0], before.draft, before.layout, before.is_mask)
         operands = tensors_in((op.args, op.kwargs))
+        if self._stack and (share := operations.dropped_share(op)):
+            self._dropouts.append((self._place(op), share))
         if op.name == "broadcast_tensors":
             for operand, output in zip(operands, outputs, strict=True):
                 self._follows_view(op, operand, [output])

@@ -1,10 +1,15 @@
 """Every rule in this folder."""
 
-from initwatch.rules.loop import learning_rate, optimizer_mismatch, piled_gradients, precision
-
-RULES = (
-    *learning_rate.RULES,
-    *optimizer_mismatch.RULES,
-    *piled_gradients.RULES,
-    *precision.RULES,
+from initwatch.rules.loop import (
+    call_order,
+    eval_mode,
+    learning_rate,
+    optimizer_mismatch,
+    piled_gradients,
+    precision,
+    schedule,
+    settings,
 )
+
+_MODULES = (call_order, eval_mode, learning_rate, optimizer_mismatch, piled_gradients, precision, schedule, settings)
+RULES = tuple(rule for module in _MODULES for rule in module.RULES)

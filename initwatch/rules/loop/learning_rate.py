@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from initwatch.findings import Advice, Finding
+from initwatch.findings import Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.phrases import LOWER_RATE, number
+from initwatch.rules.phrases import LOWER_RATE, RAISE_RATE, number
 from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.thresholds import LEARNT_GRADIENT
 
@@ -38,9 +38,8 @@ def too_low(context: RuleContext) -> Finding | None:
         f"Learning rate too low: no step has changed any layer by more than {number(largest)} of its size, at a "
         f"rate of {number(now.learning_rate or 0)}. A sound step changes one by about a thousandth."
     )
-    advice = Advice("raise-learning-rate", "Raise the learning rate tenfold at a time until the loss moves.")
     evidence = {"largest_update_ratio": largest, "learning_rate": now.learning_rate or 0.0}
-    return Finding("learning-rate-low", "warning", "learning-rate", message, evidence=evidence, advice=(advice,))
+    return Finding("learning-rate-low", "warning", "learning-rate", message, evidence=evidence, advice=(RAISE_RATE,))
 
 
 def _has_learnt(context: RuleContext) -> bool:

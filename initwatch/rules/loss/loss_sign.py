@@ -48,6 +48,12 @@ def suspected(context: RuleContext) -> Finding | None:
     return mistake("loss-sign", penalties[0].total, message, FLIP)
 
 
+def is_error(loss: LossGraph) -> bool:
+    """Whether the loss is certain to be lower where the predictions are better."""
+    directions = [_direction(loss, node, target) for node, target in loss.comparisons]
+    return any(direction > UNANIMOUS for direction in directions) and min(directions) >= 0
+
+
 def _direction(loss: LossGraph, node: Node, target: Comparison) -> float:
     """1 if a step brings the prediction closer to the target, -1 if it moves it away, 0 if that cannot be told."""
     slope, bounds = target.slope or 0.0, loss.bounds.get(target.prediction)

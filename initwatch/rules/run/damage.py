@@ -13,7 +13,7 @@ from initwatch.rules.thresholds import FEWEST_DEAD_VALUES, FEWEST_IN_A_TREND, LO
 PUSH_APART = Advice(
     "prevent-collapse",
     "Check whether one output for every input would minimise this loss. If so, add a term that pushes different "
-    "samples apart, such as negatives or a variance penalty. If not, lower the learning rate.",
+    "samples apart, such as negatives or a variance penalty.",
 )
 
 

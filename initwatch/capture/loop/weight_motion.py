@@ -1,0 +1,109 @@
+"""Follows a sample of the weights, to see what moves them where no optimizer tells of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from initwatch.capture.model.index import ModelIndex
+from initwatch.capture.tensors import in_memory_order, is_readable, local_values
+from initwatch.loop_facts import HandUpdate
+
+T = TypeVar("T")
+
+SAMPLED_LAYERS, SAMPLED_VALUES = 12, 256
+ALONG_GRADIENT = 0.9
+"""The cosine from which a change counts as a multiple of the gradient. Rounding blurs the smallest steps."""
+
+
+def evenly(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` of the items, and the last."""
+    return [*items[:-1][:: len(items) // count + 1], *items[-1:]]
+
+
+class _Sample(NamedTuple):
+    """A copy on the weights' device, so that taking it makes nothing wait."""
+
+    lengths: dict[str, int]
+    values: Tensor
+    """A row of weights, and one of their gradients."""
+
+    def by_layer(self) -> dict[str, np.ndarray]:
+        ends = np.cumsum(list(self.lengths.values()))[:-1]
+        return dict(zip(self.lengths, np.split(self.values.cpu().double().numpy(), ends, axis=1), strict=True))
+
+
+class WeightMotion:
+    """Compares the weights with their first values, and with those of one backward pass earlier."""
+
+    def __init__(self, model_index: ModelIndex) -> None:
+        self.awaits_update = False
+        self.were_cleared = False
+        """The gradients, between the two passes that `take_update` last compared."""
+        self._model_index = model_index
+        self._first: _Sample | None = None
+        self._latest: _Sample | None = None
+        self._around_update: tuple[_Sample, _Sample] | None = None
+
+    def after_backward(self, *, is_by_hand: bool) -> None:
+        self._latest = latest = self._sample()
+        if self._first is None or latest is None or latest.lengths != self._first.lengths:
+            self._first = latest
+        self.awaits_update = is_by_hand
+
+    def before_next_backward(self) -> None:
+        before, after, self.awaits_update = self._latest, self._sample(), False
+        self._around_update = (before, after) if before and after and before.lengths == after.lengths else None
+
+    def since_start(self) -> tuple[tuple[str, ...], float | None, bool]:
+        """The layers with a gradient that have not moved, the median layer's growth, and whether any has moved."""
+        if self._first is None or self._latest is None or self._latest is self._first:
+            return (), None, False
+        first, now = self._first.by_layer(), self._latest.by_layer()
+        unmoved = [name for name in now if np.array_equal(now[name][0], first[name][0])]
+        growth = [_norm(now[name][0]) / size for name in now if (size := _norm(first[name][0]))]
+        with_gradient = tuple(name for name in unmoved if now[name][1].any())
+        return with_gradient, median(growth) if growth else None, len(unmoved) < len(now)
+
+    def take_update(self) -> HandUpdate | None:
+        samples, self._around_update = self._around_update, None
+        if samples is None:
+            return None
+        before, after = (sample.by_layer() for sample in samples)
+        (old, gradient), (new, later_gradient) = (np.concatenate(list(part.values()), 1) for part in (before, after))
+        self.were_cleared = bool(gradient.any() and not later_gradient.any())
+        if not (np.isfinite(old + gradient + new).all() and _norm(change := new - old)):
+            return None
+        along, size = -float(change @ gradient), _norm(gradient)
+        rate = float(f"{along / size / size:.2g}") if abs(along) > ALONG_GRADIENT * _norm(change) * size else None
+        ratios = {n: _norm(after[n][0] - own[0]) / _norm(own[0]) for n, own in before.items() if _norm(own[0])}
+        return HandUpdate(ratios, rate, keeps_gradients=bool(size) and np.array_equal(gradient, later_gradient))
+
+    def _sample(self) -> _Sample | None:
+        layers = [info for info in self._model_index.selected if info.slots]
+        trainable = [(info.name, w) for info in layers for w in info.weights()[:1] if w.requires_grad]
+        runs = {}
+        for name, weight in evenly(trainable, SAMPLED_LAYERS):
+            if is_readable(values := local_values(weight)):
+                gradient = weight.grad if weight.is_leaf else None
+                own = _run(values)
+                is_dense = gradient is not None and gradient.layout is torch.strided
+                runs[name] = torch.stack([own, _run(local_values(gradient)) if is_dense else torch.zeros_like(own)])  # type: ignore[arg-type]
+        if not runs:
+            return None
+        device = next(iter(runs.values())).device
+        lengths = {name: run.shape[1] for name, run in runs.items()}
+        return _Sample(lengths, torch.cat([run.to(device) for run in runs.values()], 1))
+
+
+def _run(values: Tensor) -> Tensor:
+    return in_memory_order(values)[:: values.numel() // SAMPLED_VALUES | 1].real
+
+
+def _norm(values: np.ndarray) -> float:
+    return float(np.linalg.norm(values))
