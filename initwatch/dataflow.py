@@ -183,7 +183,7 @@ Layout = tuple[tuple[Axis, ...], ...]
 
 @dataclass(frozen=True)
 class Span:
-    """The values that a softmax, a normalisation or a sequence layer takes together."""
+    """The values that a softmax, a norm or a sequence layer takes together, or that a position encoding numbers."""
 
     along: tuple[Axis, ...]
     beside: tuple[Axis, ...]

@@ -14,7 +14,6 @@ RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("relu", "softplus", "exp", "abs", "square", "sqrt"), (0.0, INF)),
     **dict.fromkeys(("softsign", "sin", "cos", "normalize"), (-1.0, 1.0)),
     **dict.fromkeys(("log_softmax", "log_sigmoid"), (-INF, 0.0)),
-    "softmax": (0.0, 1.0),
     "relu6": (0.0, 6.0),
     "gelu": (-0.17, INF),
     "silu": (-0.28, INF),
@@ -48,16 +47,19 @@ def bounds_of(tail: Sequence[Node], nodes: Sequence[Node]) -> dict[int, Bounds]:
 
 
 def is_softmax(node: Node, nodes: Sequence[Node]) -> bool:
-    """Torch's, or an exponential divided by its own sum."""
+    """Torch's, an exponential divided by its own sum, or the exponential of a log_softmax."""
     if "div" in node.operation and len(node.inputs) == 2:
         return nodes[node.inputs[0]].operation == "exp" and nodes[node.inputs[1]].span is not None
-    return node.operation == "softmax"
+    is_undone_log = node.operation == "exp" and bool(node.inputs) and nodes[node.inputs[0]].operation == "log_softmax"
+    return is_undone_log or node.operation == "softmax"
 
 
 def _bounds(node: Node, found: Mapping[int, Bounds], nodes: Sequence[Node]) -> Bounds | None:
     name = node.operation
-    if name in RANGES or is_softmax(node, nodes):
-        return Bounds(*RANGES.get(name, (0.0, 1.0)), node)
+    if is_softmax(node, nodes):
+        return Bounds(0.0, 1.0, node)
+    if name in RANGES:
+        return Bounds(*RANGES[name], node)
     inputs = [found.get(index, Bounds(-INF, INF, node)) for index in node.inputs]
     if not inputs or node.weights:
         return None

@@ -67,7 +67,7 @@ class LossGraph:
     @cached_property
     def live(self) -> list[Node]:
         """Those on a path along which the gradient goes back to a weight."""
-        return [node for node in self.above(self.roots, _carries_gradient) if _carries_gradient(node)]
+        return [node for node in self.above(self.roots, carries_gradient) if carries_gradient(node)]
 
     @cached_property
     def tail(self) -> list[Node]:
@@ -93,7 +93,8 @@ class LossGraph:
         return [
             (node, comparison)
             for node, comparison in self.comparisons
-            if node.operation in DISTANCE_LOSSES or ("sub" in node.operation and comparison.slope is not None)
+            if node.operation in DISTANCE_LOSSES
+            or ("sub" in node.operation and comparison.slope is not None and not self._is_rewarded(node))
         ]
 
     @cached_property
@@ -135,15 +136,20 @@ class LossGraph:
 
     @cached_property
     def _ending(self) -> list[Node]:
-        found = self.above(self.roots, lambda node: _carries_gradient(node) and not _is_layer(node))
-        return [node for node in found if _carries_gradient(node)]
+        found = self.above(self.roots, lambda node: carries_gradient(node) and not _is_layer(node))
+        return [node for node in found if carries_gradient(node)]
+
+    def _is_rewarded(self, node: Node) -> bool:
+        """It is weighted by more than a mask, as the log-density of a policy's action is."""
+        factors = (other.comparison for other in self.below([node], self.tail) if other.kind == "scale")
+        return any(factor is not None and (factor.lowest < 0 or factor.highest > 1) for factor in factors)
 
     def _is_additive(self, node: Node) -> bool:
         is_scale = node.kind == "scale" and (node.constant is not None or node.size == 1)
         return node.differentiable and (node.kind == "sum" or is_scale or node.operation in LINEAR_STEPS)
 
 
-def _carries_gradient(node: Node) -> bool:
+def carries_gradient(node: Node) -> bool:
     return node.differentiable or node.in_custom_function
 
 

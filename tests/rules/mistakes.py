@@ -626,3 +626,111 @@ def year_among_the_features(bug):
 def raw_features_into_batch_norm(_):
     body = nn.Sequential(nn.BatchNorm1d(12), mlp(5))
     return classifier(lambda m, x: m.body(x), X * torch.logspace(0, 3, 12), body=body)
+
+
+# More of each kind.
+
+
+@faulty("loss-sign", "Half of the binary cross-entropy")
+def binary_cross_entropy_without_its_negatives(bug):
+    def loss(p):
+        positives = BINARY * p.log()  # here
+        return -(positives if bug else positives + (1 - BINARY) * (1 - p).log()).mean()
+
+    return on_output(1, loss, nn.Sigmoid())
+
+
+@faulty("target-range", "look like logits")
+def a_teachers_logits_as_soft_labels(bug):
+    return on_output(5, lambda out: F.cross_entropy(out, X[:, :5] if bug else X[:, :5].softmax(1)))  # here
+
+
+@faulty("broadcast", "number of the sample's class")
+def squared_error_against_class_numbers(bug):
+    return on_output(5, lambda out: F.mse_loss(out, CLASSES[:, None].float() if bug else ONE_HOT))  # here
+
+
+@sound
+def one_column_of_a_softmax_for_a_common_class(_):
+    return on_output(2, lambda p: F.binary_cross_entropy(p[:, 1], (X[:, 0] > -1).float()), nn.Softmax(1))
+
+
+@sound
+def gaussian_policy_with_a_bounded_mean(_):
+    policy = lambda mean: torch.distributions.Normal(mean, 1.0)
+    return on_output(2, lambda mean: -(policy(mean).log_prob(2 * X[:, :2]).sum(1) * (3 + X[:, 4])).mean(), nn.Tanh())
+
+
+def with_positions(batch_first, along_time):
+    def forward(m, x):
+        x = m.embed(x)
+        return m.layer(x + (m.positions[None, :6] if along_time else m.positions[:32, None]))  # here
+
+    layer = nn.TransformerEncoderLayer(16, 2, 24, 0.0, batch_first=batch_first)
+    body = Net(forward, embed=nn.Linear(12, 16), layer=layer, positions=nn.Parameter(0.1 * torch.randn(40, 16)))
+    return body, nn.Linear(16, 5)
+
+
+@faulty("mixed-samples", "position encoding varies along a dimension of length 32")
+def position_encoding_along_the_batch(bug):
+    body, head = with_positions(True, not bug)
+    return classifier(lambda m, x: m.head(m.body(x).mean(1)), SEQUENCES, body=body, head=head)
+
+
+@faulty("mixed-samples", "batch_first")
+def tagger_without_batch_first(bug):
+    model = nn.Sequential(*with_positions(not bug, True))
+    return model, lambda: F.cross_entropy(model(SEQUENCES).mT, SEQUENCES[..., :5].argmax(2))
+
+
+@faulty("mixed-samples", "flattened in different orders")
+def time_major_logits_against_batch_major_targets(bug):
+    def mix(m, x):
+        hidden = m.gru(x.transpose(0, 1))[0]
+        return hidden if bug else hidden.transpose(0, 1)
+
+    return language_model(mix, gru=nn.GRU(16, 16))
+
+
+@faulty("mixed-samples", "view puts an axis of length 32")
+def towers_joined_along_the_batch(bug):
+    forward = lambda m, x: m.head(torch.cat([m.one(x), m.other(x)], 0 if bug else 1).view(32, -1))  # here
+    return classifier(forward, one=mlp(12), other=mlp(12), head=nn.Linear(24, 5))
+
+
+@faulty("cut-graph", "without rsample")
+def latent_sampled_without_a_gradient(bug):
+    def forward(m, x):
+        mean = m.encoder(x)
+        posterior = torch.distributions.Normal(mean, 0.1)
+        return m.decoder(posterior.sample() if bug else posterior.rsample()), mean  # here
+
+    model = Net(forward, encoder=mlp(12), decoder=mlp(12))
+    loss = lambda out, mean: F.mse_loss(out, X) + mean.square().mean()
+    return model, lambda: loss(*model(X))
+
+
+@faulty("cut-graph", "at every time step")
+def state_detached_at_every_time_step(bug):
+    def forward(m, x):
+        state = torch.zeros(32, 16)
+        for step in x.unbind(1):
+            state = m.cell(step, state.detach() if bug else state)  # here
+        return m.head(state)
+
+    return classifier(forward, SEQUENCES, cell=nn.GRUCell(12, 16), head=nn.Linear(16, 5))
+
+
+@faulty("cut-graph", "no_grad")
+def untrained_trunk_under_no_grad(bug):
+    def forward(m, x):
+        with torch.set_grad_enabled(not bug):
+            features = m.body(x)  # here
+        return m.head(features)
+
+    return classifier(forward, body=mlp(16), head=nn.Linear(16, 5))
+
+
+@sound
+def random_features_frozen_on_purpose(_):
+    return classifier(lambda m, x: m.head(m.body(x)), body=mlp(16).requires_grad_(False), head=nn.Linear(16, 5))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 def checked(program, bug):
     torch.manual_seed(0)
     model, loss = program(bug)
-    return initwatch.check(model, loss).findings
+    return initwatch.check(model, loss, optimizer=torch.optim.Adam(model.parameters())).findings
 
 
 def watched(program, bug):

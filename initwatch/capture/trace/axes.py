@@ -48,6 +48,8 @@ def of_result(op: Operation, operands: Sequence[Tensor], layout_of: LayoutOf, re
         return _where_sizes_agree((*layout[:position], (), *layout[position:]), shape)
     if name == "einsum" or all(operand.dim() != len(shape) for operand in operands):
         return _by_size(layout, shape, op.kind == "dense")
+    if name in ("cat", "concat", "concatenate") and all(operand.shape == first.shape for operand in operands):
+        return tuple(map(_repeated, layout, shape))
     if name.startswith(RESIZES):
         return tuple(map(_resized, layout, shape))
     if first.shape == shape and (len(operands) == 1 or all(map(_is_known, layout))):
@@ -94,7 +96,16 @@ def _is_known(axes: Dimension) -> bool:
 def _resized(axes: Dimension, size: int) -> Dimension:
     if _size(axes) == size:
         return axes
+    if axes and axes[-1].size == size:
+        return axes[-1:]
     return (axes[0]._replace(size=size),) if len(axes) == 1 and size > 1 else _fresh(size, False)
+
+
+def _repeated(axes: Dimension, size: int) -> Dimension:
+    """Batches that are joined end to end still hold their samples in order."""
+    times, rest = divmod(size, _size(axes))
+    is_batch = len(axes) == 1 and axes[0].origin is not None and axes[0].origin[1:] == (0,)
+    return (Axis(times), *axes) if is_batch and times > 1 and not rest else _resized(axes, size)
 
 
 def _where_sizes_agree(layout: Sequence[Dimension], shape: Sequence[int]) -> Layout:

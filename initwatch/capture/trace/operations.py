@@ -9,10 +9,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from initwatch.capture import compat
-from initwatch.capture.tensors import is_readable
 from initwatch.dataflow import Kind, Role
 
 
@@ -137,18 +136,6 @@ def is_plain(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_meta or compat.is_transformed(tensor))
         and (type(tensor) is Tensor or not compat.is_wrapper_subclass(tensor))
     )
-
-
-def makes_matrix(op: Operation, operands: Sequence[Tensor], result: Tensor) -> bool:
-    """Whether the result is a matrix in memory of its own."""
-    is_alias = op.name in ("get", "detach") or compat.base(result) is not None or any(t is result for t in operands)
-    return not is_alias and result.dim() > 1 and is_readable(result)
-
-
-def is_trainable_matrix(op: Operation, tensor: Tensor) -> bool:
-    """Unlike an initial state or an input, which may ask for a gradient too."""
-    is_weight = isinstance(tensor, nn.Parameter) or op.name in MATMULS or op.name == "linear"
-    return is_weight and tensor.dim() > 1 and tensor.requires_grad and tensor.is_leaf and is_readable(tensor)
 
 
 def describe(op: Operation, is_weight: Callable[[Any], bool], is_learnt: Callable[[Any], bool]) -> None:

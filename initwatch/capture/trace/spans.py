@@ -20,7 +20,7 @@ MASKED = -100.0
 """A score to which this much is added gets no attention."""
 
 
-def span_of(op: Operation, layout_of: LayoutOf, result: Tensor) -> Span | None:
+def of_operation(op: Operation, layout_of: LayoutOf, result: Tensor) -> Span | None:
     """For a function in `SPANNING`."""
     name, operand = op.name, op.argument(0, "query")
     layout = layout_of(operand)
@@ -44,6 +44,18 @@ def span_of(op: Operation, layout_of: LayoutOf, result: Tensor) -> Span | None:
         shape = op.argument(1, "normalized_shape")
         return _span(layout, range(count - (1 if isinstance(shape, int) else len(shape)), count))
     return _sequence_span(op, layout, layout_of, result) if count > 2 else None
+
+
+def of_positions(op: Operation, layout_of: LayoutOf) -> Span | None:
+    """For a sum that gives a batch of sequences a position encoding: the axis along which that varies."""
+    if len(op.args) < 2 or not all(isinstance(operand, Tensor) for operand in op.args[:2]):
+        return None
+    sequences, table = sorted(op.args[:2], key=Tensor.numel, reverse=True)
+    if sequences.dim() != 3 or not 1 < table.dim() < 4 or table.shape[-1] != sequences.shape[-1]:
+        return None
+    varies, layout = [size > 1 for size in (1, *table.shape)[-3:-1]], layout_of(sequences)[:2]
+    is_data = any(axis.origin for axes in layout_of(table) for axis in axes)
+    return None if is_data or sum(varies) != 1 else _span(layout, [varies.index(True)])
 
 
 def _sequence_span(op: Operation, layout: Layout, layout_of: LayoutOf, result: Tensor) -> Span:

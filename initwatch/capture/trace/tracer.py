@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from initwatch.capture.stats.reducer import StatReducer
 from initwatch.capture.tensors import is_readable, tensors_in
 from initwatch.capture.trace import axes, fused, operations, spans
 from initwatch.capture.trace.comparisons import Comparisons
+from initwatch.capture.trace.cuts import Cuts
 from initwatch.capture.trace.nodes import Draft
 from initwatch.capture.trace.operations import Operation, Use, is_plain
 from initwatch.capture.trace.values import Value, Values
@@ -30,15 +31,6 @@ from initwatch.records import Logits
 
 MEASURED_FIRST_LAYERS = 8
 """A hand-written recurrence has a first layer at every time step."""
-
-
-class Escape(NamedTuple):
-    """Values that were taken out of torch, and may come back as a new tensor."""
-
-    draft: Draft
-    place: Place
-    size: int
-    number: float | None
 
 
 class Tracer(TorchFunctionMode):
@@ -51,11 +43,9 @@ class Tracer(TorchFunctionMode):
         self._values = Values(reducer, guard, lambda: self.listen)
         self._weights = WeightUses(model_index, reducer)
         self._comparisons = Comparisons(self._values, guard)
+        self._cuts = Cuts(self._values, self._weights)
         self._stack: list[ModuleInfo] = []
         self._logits: LogitSample | None = None
-        self._escape: Escape | None = None
-        self._made: dict[int, str | None] = {}
-        """The line at which the model made each tensor that does not depend on its input, by its address."""
         self._dropouts: list[tuple[Place, float]] = []
         self._roots: dict[int, Layout] = {}
         self._first_layers = 0
@@ -72,7 +62,7 @@ class Tracer(TorchFunctionMode):
             self._guarded(self._measure_before_writing, Operation(name, args, kwargs))
         result = func(*args, **kwargs)
         if name in operations.ESCAPES and before is not None:
-            self._guarded(self._note_escape, name, before.draft, args[0], result)
+            self._guarded(self._cuts.note_escape, Place(name, self._layer, user_line()), before.draft, args[0], result)
         elif outputs := [args[0]] if name == "setitem" else tensors_in(result):
             op = Operation(name, args, kwargs, func, torch.is_grad_enabled(), compat.inside_custom_function())
             self._guarded(self._observe, op, outputs, before)
@@ -145,17 +135,17 @@ class Tracer(TorchFunctionMode):
             operands = operands[:1]
         signals = self._signals(operands)
         if not (self._stack or any(draft.is_learnt for draft in signals.values()) or self._trains(op, operands)):
-            self._note_return(op, outputs[0])
+            self._cuts.note_return(op, outputs[0])
             return
         operations.describe(op, self._weights.is_weight, self._weights.is_learnt)
         if self._is_lookup(op):
             op.kind, op.uses = "embedding", [Use(op.args[0], "embedding", 1, op.args[0].shape[-1])]
         signals = signals or self._first_signal(op, operands)
         if not signals and op.kind != "embedding":
-            self._note_return(op, outputs[0])
+            self._cuts.note_return(op, outputs[0])
             self._weights.derive(op, operands, outputs, lambda: self._place(op))
-            if self._stack and operations.makes_matrix(op, operands, outputs[0]):
-                self._made[outputs[0].data_ptr()] = user_line()
+            if self._stack:
+                self._cuts.note_made(op, operands, outputs[0])
         elif op.name == "multi_head_attention_forward":
             self._multi_head_attention(op, signals, operands, outputs)
         elif outputs[0].dtype is not torch.bool or any(draft.differentiable for draft in signals.values()):
@@ -172,9 +162,9 @@ class Tracer(TorchFunctionMode):
         if op.name == "getitem" and value.draft.operation in operations.OVER_CLASSES and tensors_in(op.args[1]):
             op.name = "index"
             return False
-        layout = self._values.layout_of(operand)
+        layout = self._values.layout_of(operand) if is_plain(operand) else None
         for output in outputs:
-            own = axes.of_view(op.name, operand, layout, output, lambda: self._place(op))
+            own = None if layout is None else axes.of_view(op.name, operand, layout, output, lambda: self._place(op))
             self._values.remember(output, value.draft, own, value.is_mask)
         return True
 
@@ -183,19 +173,19 @@ class Tracer(TorchFunctionMode):
     ) -> None:
         result, values = outputs[0], self._values
         inputs = [signals[tensor] for tensor in operands if tensor in signals] or list(signals.values())
-        if op.kind == "sum" and not result.dim() and (escape := self._escape) and escape.size == 1:
-            numbers = [number for number in op.numbers() if number]
-            if numbers and (escape.number in numbers or escape.place.source == user_line()):
-                inputs.append(self._returned(escape))
+        if op.kind == "sum" and not result.dim() and (number := self._cuts.returned_as_number(op)):
+            inputs.append(number)
         is_real = result.is_floating_point() or result.is_complex()
         draft = self._add(op.kind if is_real else "other", op.name, inputs)
-        self._note_gradient(draft, op, signals, operands, result)
-        layout = axes.of_result(op, list(signals), values.layout_of, result) if signals else axes.unknown(result.shape)
+        self._cuts.note_gradient(draft, op, [tensor for tensor in operands if tensor not in signals], result)
+        has_axes = bool(signals) and all(map(is_plain, operands))
+        layout = axes.of_result(op, list(signals), values.layout_of, result) if has_axes else axes.unknown(result.shape)
         if is_real:
             draft.weights = self._weights.use(op.uses, operands)
             draft.refine(op, result, self._reducer, self._guard)
             self._weights.adopt_gains(draft)
-            self._note_shapes(draft, op, signals, result)
+            if has_axes:
+                self._note_shapes(draft, op, signals, result)
             values.attach(draft, outputs if op.kind == "recurrent" else outputs[:1], operands)
         values.remember(result, draft, layout, result.dtype is torch.bool)
         for output in outputs[1:]:
@@ -208,26 +198,11 @@ class Tracer(TorchFunctionMode):
             self._logits = LogitSample(operands[0])
             on_gradient(self._guard, operands[0], LogitSample.take_gradient, self._logits, operands)
 
-    def _note_gradient(
-        self, draft: Draft, op: Operation, signals: dict[Tensor, Draft], operands: list[Tensor], result: Tensor
-    ) -> None:
-        """Whether a gradient can go back through the operation, and to what."""
-        others = [tensor for tensor in operands if tensor not in signals]
-        draft.tracks_gradient, draft.in_custom_function = op.tracks_gradient, op.in_custom_function
-        if op.in_custom_function:
-            return
-        draft.is_cut = draft.differentiable and result.is_leaf
-        draft.differentiable = not result.is_leaf and (draft.differentiable or any(t.requires_grad for t in others))
-        draft.cut_weight = self._weights.cut_among(others)
-        for tensor in others if self._stack and draft.differentiable else ():
-            if not self._weights.is_weight(tensor) and operations.is_trainable_matrix(op, tensor):
-                draft.foreign_shape, draft.made_at = tuple(tensor.shape), self._made.get(tensor.data_ptr())
-
     def _note_shapes(self, draft: Draft, op: Operation, signals: dict[Tensor, Draft], result: Tensor) -> None:
-        if not signals:
-            return
-        if op.name in spans.SPANNING and (op.name != "sum" or draft.inputs[0].operation == "exp"):
-            draft.span = spans.span_of(op, self._values.layout_of, result)
+        if op.kind == "sum":
+            draft.span = spans.of_positions(op, self._values.layout_of)
+        elif op.name in spans.SPANNING and (op.name != "sum" or draft.inputs[0].operation == "exp"):
+            draft.span = spans.of_operation(op, self._values.layout_of, result)
         self._comparisons.note(op, draft, result)
         is_first = op.kind in ("dense", "recurrent") and not draft.inputs[0].is_learnt
         if is_first and self._first_layers < MEASURED_FIRST_LAYERS:
@@ -237,39 +212,21 @@ class Tracer(TorchFunctionMode):
     def _trains(self, op: Operation, operands: list[Tensor]) -> bool:
         return op.tracks_gradient and any(map(self._weights.is_learnt, operands))
 
-    def _note_return(self, op: Operation, result: Tensor) -> None:
-        if op.name in operations.FROM_PYTHON and self._escape is not None and self._escape.size == result.numel():
-            self._values.remember(result, self._returned(self._escape))
-
     def _first_signal(self, op: Operation, operands: list[Tensor]) -> dict[Tensor, Draft]:
         """For a layer with no known signal: values that have come back into torch, or a new input."""
-        escape = self._escape
         if op.kind in ("dense", "recurrent") and not self._weights.is_weight(operands[0]):
-            if escape is not None and escape.size == operands[0].numel():
-                self._values.remember(operands[0], self._returned(escape))
-                return self._signals(operands[:1])
-            return {operands[0]: self._add_input(operands[0])}
+            if draft := self._cuts.returned(operands[0].numel()):
+                self._values.remember(operands[0], draft)
+            return {operands[0]: draft or self._add_input(operands[0])}
         if op.kind == "embedding" and not self._values.drafts:  # the ids came in an object of the user's own
             return {ids: self._add_input(ids) for ids in operands if not ids.is_floating_point()}
         return {}
-
-    def _note_escape(self, name: str, draft: Draft, tensor: Tensor, result: Any) -> None:
-        if draft.is_learnt and tensor.is_floating_point():
-            place = Place(name, self._layer, user_line())
-            self._escape = Escape(draft, place, tensor.numel(), result if isinstance(result, float) else None)
-
-    def _returned(self, escape: Escape) -> Draft:
-        draft = self._values.add(
-            "other", escape.place.operation, escape.place.layer, [escape.draft], escape.place.source
-        )
-        draft.is_cut, draft.differentiable, draft.size, self._escape = draft.differentiable, False, escape.size, None
-        return draft
 
     def _take_roots(self, roots: Iterable[Tensor]) -> None:
         pending = []
         for root in filter(is_plain, roots):
             value = self._find(root)
-            draft = value.draft if value else self._returned(self._escape) if self._escape else None
+            draft = value.draft if value else self._cuts.returned()
             if draft is not None:
                 self._roots[draft.index] = self._values.layout_of(root)
                 pending.append(draft)
@@ -303,12 +260,12 @@ class Tracer(TorchFunctionMode):
             weight = op.kwargs[f"{letter}_proj_weight"] if packed is None else packed
             projection = self._add("dense", "linear", [signals[source]] if source in signals else [])
             projection.weights = self._weights.use([operations.matrix_use(weight, 1 if packed is None else 3), bias])
-            self._note_gradient(projection, op, signals, operands, outputs[0])
+            self._cuts.note_gradient(projection, op, [t for t in operands if t not in signals], outputs[0])
             self._values.attach(projection, [sample])
             projections.append(projection)
         attention = self._add("attention", op.name, projections)
         attention.take_peak(fused.attention_peak(samples[0], samples[1]), self._reducer)
-        attention.span = spans.span_of(op, self._values.layout_of, outputs[0])
+        attention.span = spans.of_operation(op, self._values.layout_of, outputs[0])
         last = self._add("dense", "linear", [attention])
         matrix = operations.matrix_use(op.argument(11, "out_proj_weight"))
         last.weights = self._weights.use([matrix, Use(op.argument(12, "out_proj_bias"), "bias")])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from statistics import median_high, median_low
+from statistics import median_high
 
 from initwatch.analysis.graph import Stage, ratio
 from initwatch.dataflow import Node
@@ -14,6 +14,8 @@ from initwatch.rules.phrases import NORMALISE_INPUTS, layer, number
 from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.thresholds import MADE_UP, SOUND_SCALE
 
+FEW_FEATURES = 32
+"""Where more than these are large, as the middle pixels of images are, they are the usual ones."""
 USE_REAL_BATCH = Advice("use-real-data", "Check the data loader, and give check() a real batch.")
 NORMALISE_FEATURES = Advice(
     "normalize-inputs",
@@ -51,7 +53,7 @@ def one_feature(context: RuleContext) -> Finding | None:
         sizes = [size for size in node.feature_sizes if size > 0]
         if len(sizes) < 2 or not math.isfinite(sum(sizes)):
             continue
-        largest, usual = max(sizes), median_low(sizes)
+        largest, usual = max(sizes), sorted(sizes)[max((len(sizes) - 1) // 2, len(sizes) - FEW_FEATURES)]
         is_passed_on = node.kind == "recurrent" or (node.rms or 0.0) > SOUND_SCALE
         if largest > limit * max(usual, 1.0) and is_passed_on:
             return _feature_finding(node, largest, usual, "drowns")

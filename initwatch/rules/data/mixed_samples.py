@@ -55,6 +55,41 @@ def along_batch(context: RuleContext) -> Finding | None:
     return None
 
 
+def positions_across(context: RuleContext) -> Finding | None:
+    loss = context.loss_graph
+    encodings = [(node, node.span) for node in loss.used if node.span and node.kind == "sum"]
+    attentions = [(node, node.span) for node in loss.live if node.span and node.kind == "attention"]
+    numbered = {origin for _, span in encodings for origin in origins(span.along)}
+    if not attentions or any(numbered & origins(span.along) for _, span in attentions):
+        return None
+    attention, attended = attentions[0]
+    for node, span in encodings:
+        if (span.along, span.beside) == (attended.beside[:1], attended.along) and len(
+            origins(span.along + span.beside)
+        ) == 2:
+            is_encoding_wrong = any(sample_axis(layout) in span.along for layout in loss.predictions)
+            message = (
+                "Samples and positions mixed up: the position encoding varies along a dimension of length "
+                f"{span.width}, and attention in {layer(attention.layer)} runs along the other. One of "
+                "them runs across the batch, so batch_first does not match."
+            )
+            return mistake("mixed-samples", node if is_encoding_wrong else attention, message, BATCH_FIRST)
+    return None
+
+
+def flattened_apart(context: RuleContext) -> Finding | None:
+    """Targets that are the input one position on show the order in which they were flattened."""
+    for node, target in context.loss_graph.comparisons:
+        rows = [axis.origin for axis in target.layout[0]] if target.copies and target.layout else []
+        if target.copies and rows == [(target.copies[0][0], 1), (target.copies[0][0], 0)]:
+            message = (
+                "Samples mix: the predictions and the targets are flattened in different orders, one with the batch "
+                "first and one with time first. Each prediction meets the target of another sample or position."
+            )
+            return mistake("mixed-samples", node, message, TRANSPOSE)
+    return None
+
+
 def _is_sequential(node: Node) -> bool:
     return node.kind in ("recurrent", "attention", "softmax")
 
@@ -79,4 +114,6 @@ def _crosses_time(loss: LossGraph, span: Span, followed: set[tuple[int, ...]]) -
 RULES = (
     Rule("mixed-samples", scrambled, "traced", Rank.MISTAKE + 50),
     Rule("mixed-samples", along_batch, "traced", Rank.MISTAKE + 51),
+    Rule("mixed-samples", positions_across, "traced", Rank.MISTAKE + 52),
+    Rule("mixed-samples", flattened_apart, "traced", Rank.MISTAKE + 53),
 )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from initwatch.analysis.loss import LossGraph
+from initwatch.analysis.graph import Graph
+from initwatch.analysis.loss import LossGraph, carries_gradient
 from initwatch.dataflow import WEIGHTED_KINDS, Node, Place
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
@@ -30,6 +31,10 @@ STRAIGHT_THROUGH = Advice(
     "Leave it out of the loss, or pass the gradient straight through it.",
     "x = x + (x.round() - x).detach()",
 )
+REPARAMETRISE = Advice(
+    "reconnect-graph", "Draw it with rsample(), or by hand.", "z = mean + std * torch.randn_like(std)"
+)
+UNFREEZE = Advice("reconnect-graph", "Unfreeze them, or load the trained weights that they were meant to have.")
 NOT_REENTRANT = Advice(
     "reconnect-graph",
     "Pass use_reentrant=False to checkpoint, or make its input require a gradient, as transformers' "
@@ -38,17 +43,14 @@ NOT_REENTRANT = Advice(
 
 
 def without_gradient(context: RuleContext) -> Finding | None:
-    loss, optimizer = context.loss_graph, context.record.optimizer
-    starved = _starved(context)
+    loss, starved = context.loss_graph, _starved(context)
     used = {node.index for node in loss.used}
     if inside := [n for n in starved if n.in_custom_function and not n.differentiable and n.index in used]:
         reason = "They run in a reentrant checkpoint, or a custom function, and none of its inputs requires a gradient."
         return _finding(inside, inside[0], reason, NOT_REENTRANT)
-    # Under no_grad it is deliberate, and off the trunk it is an unused head or a teacher.
     nodes = [node for node in starved if node.tracks_gradient]
     if not loss.graph.blocks(nodes):
-        is_alone = optimizer is None or optimizer.count == 1
-        nodes = _feeding_live_layers(loss, nodes) if is_alone else []
+        nodes = _feeding_live_layers(loss, nodes) if _is_alone(context) else []
     if not nodes:
         return None
     cuts = [node for node in loss.below(nodes, loss.nodes) if node.is_cut]
@@ -69,7 +71,8 @@ def zero_slope(context: RuleContext) -> Finding | None:
 
 def constant_term(context: RuleContext) -> Finding | None:
     loss = context.loss_graph
-    for total in (node for node in loss.additive if node.kind == "sum"):
+    is_loss = all(root.size == 1 for root in loss.roots)
+    for total in (node for node in loss.additive if node.kind == "sum" and is_loss):
         cuts = (_cut_of_term(loss, term) for term in loss.inputs_of(total) if not term.differentiable)
         if place := (total.cut_weight if total.size == 1 else None) or next(filter(None, cuts), None):
             message = (
@@ -80,12 +83,52 @@ def constant_term(context: RuleContext) -> Finding | None:
     return None
 
 
-def on_trunk(context: RuleContext) -> Finding | None:
-    """Frozen features and truncated gradients are often meant, so this waits for a stall."""
+def under_no_grad(context: RuleContext) -> Finding | None:
+    """It is how a pretrained trunk is frozen. An untrained one that the optimizer holds is meant to learn."""
+    graph, optimizer = context.graph, context.record.optimizer
+    nodes = [node for node in _starved(context) if not node.tracks_gradient]
+    if optimizer is None or optimizer.count > 1 or not _is_untrained_trunk(graph, nodes):
+        return None
+    return _finding(nodes, nodes[0], "They run under no_grad, and have not been trained.", RECONNECT)
+
+
+def at_sample(context: RuleContext) -> Finding | None:
+    """A KL term gives the encoder of a VAE some gradient, so its weights do not show the cut."""
     loss = context.loss_graph
-    graph, starved = loss.graph, _starved(context, first=True)
-    if graph.blocks(frozen := [node for node in starved if not node.tracks_gradient]) and not context.is_pretrained:
-        return _finding(frozen, frozen[0], "They run under no_grad, and have not been trained.", RECONNECT)
+    samples = [n for n in loss.used if n.operation == "normal" and any(a.differentiable for a in loss.inputs_of(n))]
+    # A policy gradient scores its sample with log_prob, which subtracts the mean from it.
+    scored = [n for n in samples if any("sub" in user.operation for user in loss.graph.consumers[n.index])]
+    if scored or not _is_alone(context) or not (samples := _feeding_live_layers(loss, samples)):
+        return None
+    message = (
+        f"Cut in the graph: later layers are fed {_name(samples[0])}, so their gradient never reaches the layers that "
+        "gave its mean and spread."
+    )
+    return mistake("cut-graph", samples[0], message, REPARAMETRISE)
+
+
+def at_each_time_step(context: RuleContext) -> Finding | None:
+    loss = context.loss_graph
+    for uses in loss.graph.loops.values():
+        steps = loss.nodes[uses[0].index : uses[-1].index]
+        cuts = [node for node in steps if node.is_cut and node.operation in ("detach", "data")]
+        if len(cuts) >= len(uses) - 1 and uses[0].tracks_gradient and [n for n in uses if n.grad_norm] == uses[-1:]:
+            message = (
+                f"Cut in the graph: the state goes through {_name(cuts[-1])} at every time step, so the gradient "
+                f"reaches only the last of the {len(uses)}, and nothing is learnt about the earlier ones."
+            )
+            return mistake("cut-graph", cuts[-1], message, RECONNECT)
+    return None
+
+
+def on_trunk(context: RuleContext) -> Finding | None:
+    """Random features and truncated gradients can be meant, so this waits for a stall."""
+    loss = context.loss_graph
+    graph = loss.graph
+    frozen = [node for node in loss.used if node.kind in WEIGHTED_KINDS and not carries_gradient(node)]
+    if _is_untrained_trunk(graph, frozen):
+        reason = "They are frozen, by requires_grad or no_grad, and have not been trained."
+        return _finding(frozen, frozen[0], reason, UNFREEZE)
     cuts = [node for node in loss.used if node.is_cut and node.rms is not None]
     if not _feeding_live_layers(loss, cuts) or not (graph.blocks(cuts) or graph.loops):
         return None
@@ -93,9 +136,19 @@ def on_trunk(context: RuleContext) -> Finding | None:
     return mistake("cut-graph", cuts[0], message, RECONNECT)
 
 
-def _starved(context: RuleContext, first: bool = False) -> list[Node]:
+def _is_alone(context: RuleContext) -> bool:
+    """With several optimizers, one network's pass is rightly cut off from the other."""
+    return context.record.optimizer is None or context.record.optimizer.count == 1
+
+
+def _is_untrained_trunk(graph: Graph, nodes: Sequence[Node]) -> bool:
+    is_trained = any(weight.trained for node in nodes for weight in graph.weights_of(node))
+    return graph.is_fresh(nodes) and not is_trained and graph.blocks(nodes)
+
+
+def _starved(context: RuleContext) -> list[Node]:
     """The nodes of trainable layers that got no gradient, but for those that no optimizer is meant to train."""
-    record = context.first if first else context.record
+    record = context.record
     graph, unheld = context.loss_graph.graph, set(record.optimizer.outside if record.optimizer else ())
     names = set(record.without_gradient) - unheld
     always_cut = {name for name, uses in graph.uses.items() if all(use.cut_weight for use in uses)}
@@ -117,7 +170,7 @@ def _feeding_live_layers(loss: LossGraph, nodes: Sequence[Node]) -> list[Node]:
     return [
         node
         for node, fed in zip(nodes, is_fed, strict=True)
-        if fed and (node.is_cut or node.kind in ("dense", "recurrent"))
+        if fed and node.kind not in ("embedding", "scale", "sum", "norm")
     ]
 
 
@@ -146,7 +199,7 @@ def _finding(nodes: Sequence[Node], place: Node | Place | None, reason: str, adv
     layers = layers_of(nodes)
     message = (
         f"Cut in the graph: no gradient reaches {layers_listed(layers[::-1])}, though the output depends on "
-        f"trainable weights there. {reason}"
+        f"the weights there. {reason}"
     ).rstrip()
     evidence, source = {"layers": len(layers)}, place.source if place else None
     return Finding("cut-graph", "warning", "code", message, layers, evidence=evidence, advice=(advice,), source=source)
@@ -156,5 +209,8 @@ RULES = (
     Rule("cut-graph", zero_slope, "traced", Rank.MISTAKE + 10, leads_to=("stall",)),
     Rule("cut-graph", without_gradient, "traced", Rank.MISTAKE + 90, leads_to=("stall",)),
     Rule("cut-graph", constant_term, "traced", Rank.MISTAKE + 91, leads_to=("stall",)),
+    Rule("cut-graph", under_no_grad, "start", Rank.MISTAKE + 92, leads_to=("stall",)),
+    Rule("cut-graph", at_sample, "traced", Rank.MISTAKE + 93, leads_to=("stall",)),
+    Rule("cut-graph", at_each_time_step, "traced", Rank.MISTAKE + 94, leads_to=("stall",)),
     Rule("cut-graph", on_trunk, "suspect", Rank.SUSPECT + 25, leads_to=("stall",)),
 )

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from initwatch.analysis.axes import has_features
 from initwatch.analysis.loss import DISTANCE_LOSSES, LINEAR_STEPS, LossGraph
 from initwatch.dataflow import DISTANCES, Comparison, Node, is_named_loss
 from initwatch.findings import Advice, Finding
@@ -28,6 +29,21 @@ def certain(context: RuleContext) -> Finding | None:
 
 def suspected(context: RuleContext) -> Finding | None:
     return next((_finding(*found) for found in _broadcasts(context.loss_graph)), None)
+
+
+def class_numbers(context: RuleContext) -> Finding | None:
+    """An ensemble's outputs are rightly compared with one target, but that is no number of a class."""
+    for node, target in context.loss_graph.distances:
+        prediction, shape = target.shapes
+        is_spread = len(prediction) == 2 and shape == (prediction[0], 1) and has_features(target.layout[1])
+        classes = set(target.values)
+        if is_spread and len(classes) > 2 and classes <= set(range(prediction[1])) and is_named_loss(node.operation):
+            message = (
+                f"Broadcast in the loss: {node.operation} compares each of {prediction[1]} outputs with the number of "
+                "the sample's class. Class labels need cross_entropy, or a one-hot target."
+            )
+            return mistake("broadcast", node, message, MATCH_SHAPES)
+    return None
 
 
 def _broadcasts(loss: LossGraph) -> Iterator[tuple[Node, Comparison]]:
@@ -80,5 +96,6 @@ def _finding(node: Node, comparison: Comparison) -> Finding:
 
 RULES = (
     Rule("broadcast", certain, "traced", Rank.MISTAKE + 35),
+    Rule("broadcast", class_numbers, "traced", Rank.MISTAKE + 36),
     Rule("broadcast", suspected, "suspect", Rank.SUSPECT + 20, leads_to=("stall",)),
 )

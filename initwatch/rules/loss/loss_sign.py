@@ -5,7 +5,7 @@ from __future__ import annotations
 from statistics import fmean
 
 from initwatch.analysis.loss import LossGraph
-from initwatch.dataflow import Comparison, Node, is_named_loss
+from initwatch.dataflow import LOGISTIC, Comparison, Node, is_named_loss
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
 from initwatch.rules.mistakes import mistake
@@ -17,16 +17,20 @@ SAMPLING = frozenset({"multinomial", "bernoulli", "normal"})
 FLIP = Advice(
     "flip-sign", "The optimizer makes the loss smaller, so negate a score that should grow, and only such a score."
 )
+ADD_NEGATIVES = Advice("add-term", "Add the term (1 - y) * log(1 - p), or use BCEWithLogitsLoss on the logits.")
 
 
 def certain(context: RuleContext) -> Finding | None:
     """Rivals, unlearning, attacks on the input and rewards all have good reasons to push a loss up."""
-    loss, optimizer = context.loss_graph, context.record.optimizer
+    loss = context.loss_graph
     directions = [(node, _direction(loss, node, target)) for node, target in loss.comparisons]
     wrong = [node for node, direction in directions if direction < -UNANIMOUS]
-    if not wrong or any(direction > 0 for _, direction in directions) or context.is_pretrained:
-        return None
-    if optimizer is not None and (optimizer.count > 1 or optimizer.maximizes):
+    if (
+        not wrong
+        or any(direction > 0 for _, direction in directions)
+        or context.is_pretrained
+        or not _is_alone(context)
+    ):
         return None
     is_rewarded = any(node.operation in SAMPLING for node in loss.nodes) or any(map(_may_flip, loss.tail))
     is_attack = any(node.kind == "input" and node.grad_norm is not None for node in loss.nodes)
@@ -54,6 +58,28 @@ def is_error(loss: LossGraph) -> bool:
     return any(direction > UNANIMOUS for direction in directions) and min(directions) >= 0
 
 
+def one_sided(context: RuleContext) -> Finding | None:
+    """`-y * log(p)` is a whole cross-entropy after a softmax, and half of one after a sigmoid."""
+    loss = context.loss_graph
+    sigmoids = [node for node in loss.tail if node.operation in LOGISTIC]
+    if len(sigmoids) != 1 or len(loss.comparisons) != 1 or any(len(set(node.inputs)) > 1 for node in loss.tail):
+        return None
+    (node, target), signs = loss.comparisons[0], sigmoids[0].gradient_signs
+    is_half = node.kind == "scale" and set(target.values) == {0, 1} and _direction(loss, node, target) > UNANIMOUS
+    if not is_half or signs is None or not signs.negative == signs.nonzero > 0 or not _is_alone(context):
+        return None
+    message = (
+        "Half of the binary cross-entropy is missing: the loss pushes up the sigmoid where the target is 1, and no "
+        "term pushes it down where the target is 0. It is lowest for a model that always answers 1."
+    )
+    return mistake("loss-sign", node, message, ADD_NEGATIVES)
+
+
+def _is_alone(context: RuleContext) -> bool:
+    optimizer = context.record.optimizer
+    return optimizer is None or (optimizer.count == 1 and not optimizer.maximizes)
+
+
 def _direction(loss: LossGraph, node: Node, target: Comparison) -> float:
     """1 if a step brings the prediction closer to the target, -1 if it moves it away, 0 if that cannot be told."""
     slope, bounds = target.slope or 0.0, loss.bounds.get(target.prediction)
@@ -61,17 +87,14 @@ def _direction(loss: LossGraph, node: Node, target: Comparison) -> float:
         return slope
     if node.operation == "cosine_similarity":
         return -slope
-    is_likelihood = bounds is not None and (bounds.are_probabilities or abs(bounds.high) < 0.01)
+    if bounds is None or len(target.values) < 2 or not (bounds.are_probabilities or abs(bounds.high) < 0.01):
+        return 0.0
     is_label = (
-        bool(target.values) and target.lowest >= 0 and target.highest <= 1 and target.shapes[0] == target.shapes[1]
+        "mul" in node.operation and target.shapes[0] == target.shapes[1] and 0 <= target.lowest < target.highest <= 1
     )
-    # One minus a label marks the wrong classes, whose probability should fall.
-    marks_right = is_label and bounds is not None and (bounds.high < 0.5 or 0 < fmean(target.values) <= 0.5)
-    return (
-        -slope
-        if is_likelihood and len(target.values) > 1 and (target.is_index or (marks_right and "mul" in node.operation))
-        else 0.0
-    )
+    # A mask that is mostly ones marks the wrong classes, whose probability should fall.
+    marks_right = is_label and (not bounds.are_probabilities or fmean(target.values) <= 0.5)
+    return -slope if target.is_index or marks_right else 0.0
 
 
 def _may_flip(node: Node) -> bool:
@@ -92,5 +115,6 @@ def _finding(node: Node) -> Finding:
 
 RULES = (
     Rule("loss-sign", certain, "start", Rank.MISTAKE + 45),
+    Rule("loss-sign", one_sided, "traced", Rank.MISTAKE + 46),
     Rule("loss-sign", suspected, "suspect", Rank.SUSPECT + 11, leads_to=("blow-up",)),
 )

@@ -38,7 +38,8 @@ def beyond_reach(context: RuleContext) -> Finding | None:
                 f"from {target.lowest:.3g} to {target.highest:.3g}."
             )
             return mistake("output-range", bounds.by, message, REMOVE, unreachable=share)
-        span = bounds.by.span if bounds.by.operation == "softmax" and bounds.are_probabilities else None
+        is_whole = bounds.are_probabilities and bounds.by.size == math.prod(target.shapes[0])
+        span = bounds.by.span if bounds.by.operation == "softmax" and is_whole else None
         if span is not None and (total := fmean(target.values) * span.width) > SEVERAL_LABELS and span.width <= 64:
             message = (
                 f"Targets beyond the output's reach: after softmax it adds up to 1, and a sample's targets add up to "

@@ -21,7 +21,10 @@ ROUNDING = 0.05
 
 TO_UNIT_RANGE = Advice(
     "rescale-targets",
-    "Bring the targets between 0 and 1: divide a mask by 255, or apply softmax to a teacher's logits.",
+    "Bring the targets between 0 and 1: divide a mask by 255, and code two classes as 0 and 1.",
+)
+TO_PROBABILITIES = Advice(
+    "rescale-targets", "Apply softmax to a teacher's logits, or tell kl_div with log_target=True."
 )
 TO_SIGNS = Advice("rescale-targets", "Code the two classes as -1 and 1.", "targets = 2 * targets - 1")
 
@@ -32,16 +35,17 @@ def check(context: RuleContext) -> Finding | None:
         if target.is_index or not target.values or not math.isfinite(target.highest - target.lowest):
             continue
         is_by_hand = node.kind in ("scale", "product")
-        name, evidence = (
-            "the loss" if is_by_hand else node.operation,
-            {"lowest": target.lowest, "highest": target.highest},
-        )
+        name = "the loss" if is_by_hand else node.operation
+        evidence = {"lowest": target.lowest, "highest": target.highest}
         is_outside = target.lowest < -ROUNDING or target.highest > 1 + ROUNDING
         if is_outside and (_is_binary_by_hand(loss, target) if is_by_hand else _needs_probabilities(node, target)):
             message = (
                 f"Targets out of range: {name} needs targets between 0 and 1, and they run from "
                 f"{target.lowest:.3g} to {target.highest:.3g}."
             )
+            if node.operation in ("kl_div", "cross_entropy") and target.lowest < 0:
+                message += " They look like logits or log-probabilities, not the probabilities of a softmax."
+                return mistake("target-range", node, message, TO_PROBABILITIES, "code", **evidence)
             return mistake("target-range", node, message, TO_UNIT_RANGE, "data", **evidence)
         if set(target.values) == {0, 1} and (node.operation in NEED_SIGNS or (is_by_hand and _is_hinge(loss, node))):
             message = (
