@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from numbers import Integral
+from typing import Any
 
 from torch import Tensor
 
@@ -41,7 +43,7 @@ def of_result(op: Operation, operands: Sequence[Tensor], layout_of: LayoutOf, re
     if is_weighted(op.kind, name) and name != "einsum" and shape:
         return (*_where_sizes_agree(layout, shape[:-1]), _fresh(shape[-1], True))
     if name in REDUCTIONS and len(shape) < len(layout):
-        gone = dimensions(op.argument(1, "dim", op.kwargs.get("axis")), len(layout))
+        gone = dimensions(op.argument(1, "dim"), len(layout))
         return _where_sizes_agree([axes for position, axes in enumerate(layout) if position not in gone], shape)
     if name == "stack":
         position = op.argument(1, "dim", 0) % len(shape)
@@ -74,10 +76,10 @@ def of_last_state(op: Operation, layout: Layout, shape: Sequence[int]) -> Layout
     return _where_sizes_agree(((), layout[0 if op.args[8] else 1], _fresh(shape[-1], True)), shape)
 
 
-def dimensions(argument: int | Sequence[int] | None, count: int) -> list[int]:
+def dimensions(argument: Any, count: int) -> list[int]:
     """The positions that a `dim` argument names; all of them if it names none."""
-    named = [argument] if isinstance(argument, int) else argument if isinstance(argument, Sequence) else ()
-    return [position % count for position in named or range(count)] if count else []
+    named = [argument] if isinstance(argument, Integral | Tensor) else argument if isinstance(argument, Sequence) else ()
+    return [int(position) % count for position in named or range(count)] if count else []
 
 
 @lru_cache(maxsize=256)

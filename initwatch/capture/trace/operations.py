@@ -99,7 +99,7 @@ class Operation:
         if self.kwargs:  # operands that were passed by name take their usual places
             named = [name for name in OPERAND_NAMES if name in self.kwargs]
             self.args = (*self.args, *(self.kwargs[name] for name in named))
-            self.kwargs = {name: value for name, value in self.kwargs.items() if name not in named}
+            self.kwargs = {"dim" if k == "axis" else k: value for k, value in self.kwargs.items() if k not in named}
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)

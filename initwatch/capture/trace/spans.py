@@ -29,12 +29,12 @@ def of_operation(op: Operation, layout_of: LayoutOf, result: Tensor) -> Span | N
         return None
     if name in SOFTMAXES:
         default = 0 if count in (1, 3) else 1  # what torch picks when no `dim` is given
-        given = op.argument(1, "dim", op.kwargs.get("axis"))
+        given = op.argument(1, "dim")
         [position] = dimensions(default if given is None else given, count)
         is_over_inputs = any(axis.origin for axis in layout[position])
         return _span(layout, [position], is_over_inputs and name == "softmax" and _weighs_ahead(result, position))
     if name in ("logsumexp", "sum", "normalize"):
-        named = op.argument(2, "dim", 1) if name == "normalize" else op.argument(1, "dim", op.kwargs.get("axis"))
+        named = op.argument(2, "dim", 1) if name == "normalize" else op.argument(1, "dim")
         return _span(layout, dimensions(named, count))
     if name == "cross_entropy":
         return _span(layout, [min(count - 1, 1)])
@@ -91,6 +91,8 @@ def _weighs_ahead(weights: Tensor, position: int) -> bool:
 
 def _shows_ahead(mask: Tensor | None) -> bool:
     """Whether each position may attend to the next, unless that is padding. True in a mask means that it may."""
+    if mask is not None and type(mask) is not Tensor:  # such as the causal bias of torch.nn.attention
+        return False
     if mask is None or mask.dim() < 2 or mask.shape[-2] == 1:
         return True
     if mask.shape[-1] != mask.shape[-2]:

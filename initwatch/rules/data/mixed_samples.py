@@ -108,7 +108,8 @@ def _spans_samples(loss: LossGraph, node: Node, span: Span) -> bool:
 def _crosses_time(loss: LossGraph, span: Span, followed: set[tuple[int, ...]]) -> bool:
     """Targets that are the input one position on show which axis is time, and no layer runs along that one."""
     times = {target.copies[0] for _, target in loss.comparisons if target.copies and target.copies[1]}
-    return bool(origins(span.along)) and bool((times - followed) & origins(span.beside))
+    unfollowed = (times - followed) & origins(span.beside)
+    return any((node, 1 - position) in origins(span.along) for node, position in unfollowed)
 
 
 RULES = (
