@@ -68,9 +68,9 @@ def _bounds(node: Node, found: Mapping[int, Bounds], nodes: Sequence[Node]) -> B
     number = second if first is None else first
     if name.startswith(("clamp", "clip", "hardtanh")):
         floor, ceiling = (None, second) if name == "clamp_max" else (second, third)
-        limits = max(low, -INF if floor is None else floor), min(high, INF if ceiling is None else ceiling)
-        return Bounds(*limits, by)
-    if name.startswith(KEEP_RANGE):
+        floor, ceiling = -INF if floor is None else floor, INF if ceiling is None else ceiling
+        low, high = min(max(low, floor), ceiling), min(max(high, floor), ceiling)
+    elif name.startswith(KEEP_RANGE):
         low, high = min(bounds.low for bounds in inputs), max(bounds.high for bounds in inputs)
     elif name in ("add", "iadd") and len(inputs) == 2:
         low, high = low + inputs[1].low, high + inputs[1].high

@@ -451,7 +451,7 @@ def adversarial_term_beside_the_task(_):
     return on_output(6, lambda out: F.cross_entropy(out[:, :5], CLASSES) - 0.1 * F.mse_loss(out[:, 5:], REAL))
 
 
-@faulty("swamped-term", "times the term for another target")
+@faulty("swamped-term", "and the term for another target")
 def prices_beside_classes(bug):
     y = REAL * (500 if bug else 1)
     return on_output(6, lambda out: F.cross_entropy(out[:, :5], CLASSES) + F.mse_loss(out[:, 5:], y))  # here

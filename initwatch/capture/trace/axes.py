@@ -78,7 +78,9 @@ def of_last_state(op: Operation, layout: Layout, shape: Sequence[int]) -> Layout
 
 def dimensions(argument: Any, count: int) -> list[int]:
     """The positions that a `dim` argument names; all of them if it names none."""
-    named = [argument] if isinstance(argument, Integral | Tensor) else argument if isinstance(argument, Sequence) else ()
+    named = (
+        [argument] if isinstance(argument, Integral | Tensor) else argument if isinstance(argument, Sequence) else ()
+    )
     return [int(position) % count for position in named or range(count)] if count else []
 
 

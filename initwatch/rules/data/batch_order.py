@@ -12,8 +12,8 @@ from initwatch.rules.rule import Rank, Rule
 FEWEST_BATCHES, FEWEST_SAMPLES = 6, 8
 SLICE_SHARE, LARGEST_BATCH = 0.25, 256
 """A whole small data set is rightly given at every step, so a batch must look like a part of something larger."""
-MIXED_CLASSES = 0.2
-"""The chance that two labels differ. Below it, pure batches are what an imbalanced data set gives."""
+FEWEST_OTHERS = 6
+"""Labels besides the commonest. With fewer, pure batches are what an imbalanced data set gives."""
 
 ADVANCE = Advice(
     "check-loader",
@@ -26,7 +26,7 @@ SHUFFLE = Advice("shuffle", "Shuffle the training set in every epoch.", "DataLoa
 
 def identical(context: RuleContext) -> Finding | None:
     batches = _batches(context)
-    if not batches:
+    if not batches or not context.course.is_measure:
         return None
     first = batches[0]
     if all((batch.inputs == batch.inputs[0]).all() and batch.inputs.shape[1] > 1 for batch in batches):
@@ -50,7 +50,7 @@ def sorted_by_target(context: RuleContext) -> Finding | None:
     are_classes = pooled.dtype.kind == "i" or bool(np.isin(pooled, (0, 1)).all())
     spread = _impurity if are_classes else _variance
     overall = spread(pooled)
-    if not overall > (MIXED_CLASSES if are_classes else 0.0):
+    if not overall > (2 * FEWEST_OTHERS / len(pooled) if are_classes else 0.0):
         return None
     share = float(np.mean([spread(rows) for rows in targets])) / overall
     if not share < context.limits.sorted_batches ** (1 if are_classes else 2):
@@ -64,9 +64,9 @@ def sorted_by_target(context: RuleContext) -> Finding | None:
 
 
 def _batches(context: RuleContext) -> list[BatchSample]:
-    """None where the model makes its own data, or has a rival."""
+    """Empty where the model makes its own data, or has a rival."""
     batches = [batch for batch in context.record.batches if len(batch.inputs) >= FEWEST_SAMPLES]
-    return batches if len(batches) >= FEWEST_BATCHES and context.course.is_measure else []
+    return batches if len(batches) >= FEWEST_BATCHES and context.course.is_steady else []
 
 
 def _is_same(one: BatchSample, other: BatchSample) -> bool:

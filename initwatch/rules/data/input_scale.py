@@ -9,10 +9,10 @@ from initwatch.analysis.graph import Stage, ratio
 from initwatch.dataflow import Node
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.mistakes import mistake
+from initwatch.rules.mistakes import levels_off_above, mistake
 from initwatch.rules.phrases import NORMALISE_INPUTS, layer, number
 from initwatch.rules.rule import Rank, Rule
-from initwatch.rules.thresholds import MADE_UP, SOUND_SCALE
+from initwatch.rules.thresholds import LEFT_OVER, MADE_UP, SOUND_SCALE
 
 FEW_FEATURES = 32
 """Where more than these are large, as the middle pixels of images are, they are the usual ones."""
@@ -63,9 +63,15 @@ def one_feature(context: RuleContext) -> Finding | None:
 def small_feature(context: RuleContext) -> Finding | None:
     for node in context.loss_graph.nodes:
         sizes = [size for size in node.feature_sizes if size > 0]
-        if len(sizes) > 1 and min(sizes) * context.limits.off_scale_feature**1.5 < (usual := median_high(sizes)):
+        if 1 < len(sizes) <= 2 * FEW_FEATURES and min(sizes) * context.limits.off_scale_feature**1.5 < (
+            usual := median_high(sizes)
+        ):
             return _feature_finding(node, min(sizes), usual, "is drowned by")
     return None
+
+
+def small_feature_once_level(context: RuleContext) -> Finding | None:
+    return small_feature(context) if levels_off_above(context, LEFT_OVER) else None
 
 
 def _feature_finding(node: Node, size: float, usual: float, effect: str) -> Finding:
@@ -87,4 +93,5 @@ RULES = (
     Rule("input-scale", one_feature, "traced", Rank.DATA - 1),
     Rule("input-scale", check, "traced", Rank.DATA),
     Rule("input-scale", small_feature, "suspect", Rank.SUSPECT + 45, leads_to=("stall",)),
+    Rule("input-scale", small_feature_once_level, "later", Rank.SUSPECT + 46, leads_to=("stall",)),
 )

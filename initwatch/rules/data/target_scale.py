@@ -9,7 +9,7 @@ from typing import NamedTuple
 from initwatch.dataflow import Node
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.mistakes import mistake
+from initwatch.rules.mistakes import has_had_time, mistake
 from initwatch.rules.phrases import number
 from initwatch.rules.rule import Rank, Rule
 
@@ -17,6 +17,8 @@ STABLE_STEP = 3.0
 """Of the learning rate times the targets' size. A network that fits them has a curvature of about that size."""
 SLOW_FALL = 10.0
 """The loss still has this many times its recent fall to go before it is as good as a constant prediction."""
+LONG = 1.5
+"""Times the steps after which a loss that does not fall is a plateau. By then it should beat a constant."""
 STANDARDISE = Advice(
     "normalize-targets",
     "Standardise the targets with the training set's mean and standard deviation, and undo that on the predictions.",
@@ -44,10 +46,11 @@ def too_large_for_sgd(context: RuleContext) -> Finding | None:
 
 def out_of_reach(context: RuleContext) -> Finding | None:
     course = context.course
-    if context.age < context.limits.plateau_steps or not course.is_measure or context.is_warming_up:
+    if not has_had_time(context):
         return None
-    floor = 2 * course.constant if course.constant else course.start / 2
-    is_far = course.best is not None and course.best > floor and course.level - floor > SLOW_FALL * course.fall()
+    floor = course.constant or course.start / 2
+    is_slow = course.level - floor > SLOW_FALL * course.fall() or context.age > LONG * context.limits.plateau_steps
+    is_far = course.best is not None and course.best > floor and is_slow
     found = _mismatch(context) if is_far and course.level < 2 * course.start else None
     return found and _finding(found, "The model has not come near them.")
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
+from initwatch.rules.mistakes import levels_off_above
 from initwatch.rules.rule import Rank, Rule
 
 FEWEST_SAMPLES = 200
@@ -43,17 +44,12 @@ def after_stall(context: RuleContext) -> Finding | None:
 
 
 def while_memorising(context: RuleContext) -> Finding | None:
-    course = context.course
-    if context.age < 1.5 * context.limits.plateau_steps or not course.is_measure or course.constant is None:
-        return None
-    is_slow = MEMORISED * course.constant < (course.best or 0.0) < context.limits.plateau * course.constant
-    return after_stall(context) if is_slow and not context.is_pretrained else None
+    return after_stall(context) if levels_off_above(context, MEMORISED) else None
 
 
 def _neighbours(inputs: np.ndarray) -> np.ndarray | None:
     """Each sample's nearest other one, if those are near enough to tell anything."""
-    spreads = inputs.std(0)
-    scaled = (inputs - inputs.mean(0)) / np.maximum(spreads, max(np.median(spreads), 1e-30))
+    scaled = (inputs - inputs.mean(0)) / np.maximum(np.ptp(inputs, axis=0), 1e-30)
     lengths = np.square(scaled).sum(1)
     distances = lengths[:, None] + lengths - 2 * scaled @ scaled.T
     usual = distances.mean()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from initwatch.analysis.graph import Graph
 from initwatch.analysis.loss import LossGraph, carries_gradient
@@ -56,7 +57,10 @@ def without_gradient(context: RuleContext) -> Finding | None:
     cuts = [node for node in loss.below(nodes, loss.nodes) if node.is_cut]
     on_way = [node for node in cuts if node.index in used] or cuts[-1:]
     place = next((node.cut_weight for node in nodes if node.cut_weight), None) or next(iter(on_way), None)
-    return _finding(nodes, place, "" if place is None else f"It stops at {_name(place)}.", RECONNECT)
+    if place is not None:
+        return _finding(nodes, place, f"It stops at {_name(place)}.", RECONNECT)
+    last = (loss.below(nodes, loss.nodes) or nodes)[-1]  # `Variable()` and its like go unseen
+    return _finding(nodes, last, f"The graph ends after {last.operation}.", RECONNECT)
 
 
 def zero_slope(context: RuleContext) -> Finding | None:
@@ -195,14 +199,13 @@ def _name(place: Node | Place) -> str:
     return CUT_NAMES.get(place.operation, f"{place.operation}, under no_grad" if is_untracked else place.operation)
 
 
-def _finding(nodes: Sequence[Node], place: Node | Place | None, reason: str, advice: Advice) -> Finding:
+def _finding(nodes: Sequence[Node], place: Node | Place, reason: str, advice: Advice) -> Finding:
     layers = layers_of(nodes)
     message = (
         f"Cut in the graph: no gradient reaches {layers_listed(layers[::-1])}, though the output depends on "
         f"the weights there. {reason}"
-    ).rstrip()
-    evidence, source = {"layers": len(layers)}, place.source if place else None
-    return Finding("cut-graph", "warning", "code", message, layers, evidence=evidence, advice=(advice,), source=source)
+    )
+    return replace(mistake("cut-graph", place, message, advice, layers=len(layers)), layers=layers)
 
 
 RULES = (

@@ -8,12 +8,11 @@ from initwatch.analysis.loss import LINEAR_STEPS
 from initwatch.dataflow import Node
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.mistakes import mistake
+from initwatch.rules.mistakes import levels_off_above, mistake
 from initwatch.rules.phrases import layers_listed, layers_of
 from initwatch.rules.rule import Rank, Rule
+from initwatch.rules.thresholds import LEFT_OVER
 
-LEFT_OVER, LEVEL = 0.6, 0.05
-"""Of an untrained model's loss: what is left of it, and by how little it still falls."""
 ADD_ACTIVATION = Advice(
     "add-activation",
     "Put an activation such as ReLU between the layers. If there is one, use its result: `x = F.relu(x)`.",
@@ -40,10 +39,7 @@ def check(context: RuleContext) -> Finding | None:
 
 def once_level(context: RuleContext) -> Finding | None:
     """The linear part of the task has been learnt, and most of the loss is left. A bottleneck may account for that."""
-    course = context.course
-    if context.age < context.limits.plateau_steps or not course.is_measure or context.is_warming_up:
-        return None
-    if not LEFT_OVER * course.untrained < (course.best or 0.0) or course.fall() > LEVEL * course.untrained:
+    if not levels_off_above(context, LEFT_OVER):
         return None
     matrices = [weight for weight in context.loss_graph.graph.weights.values() if weight.role == "matrix"]
     narrowest = min((weight.fan_out for weight in matrices[:-1]), default=0)

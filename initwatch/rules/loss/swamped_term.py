@@ -7,7 +7,7 @@ from statistics import pstdev
 from initwatch.analysis.loss import Term
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.mistakes import mistake
+from initwatch.rules.mistakes import has_had_time, mistake
 from initwatch.rules.phrases import number
 from initwatch.rules.rule import Rank, Rule
 
@@ -15,6 +15,8 @@ MEANT_TO_COUNT = 0.1
 """A term that is multiplied by less than this, or is this small already, is meant to be a small one."""
 FAINT_SIGNAL = 0.2
 """The output's spread across samples, over that of the targets; or over 1, for logits."""
+NOTICEABLE = 0.1
+"""A penalty that starts below this share of the error cannot be what has flattened the output."""
 BALANCE = Advice(
     "balance-terms",
     "Reduce all the terms in the same way, as a sum is larger than a mean by the number of values. Then standardise "
@@ -33,23 +35,29 @@ def between_targets(context: RuleContext) -> Finding | None:
     return _finding("one term", large, "the term for another target", small.value)
 
 
-def by_penalty(context: RuleContext) -> Finding | None:
-    terms = context.loss_graph.terms
-    penalty = max((term for term in terms if not term.is_supervised), key=_value, default=None)
-    error = sum(term.value for term in terms if term.is_supervised)
-    if penalty is None or not penalty.value > context.limits.swamping_penalty * error > 0:
-        return None
-    name = "the penalty on the weights" if penalty.node.weights else "a penalty, such as a KL term,"
-    return _finding(name, penalty, "the error on the targets", error)
+def after_stall(context: RuleContext) -> Finding | None:
+    return _by_penalty(context, context.limits.swamping_penalty)
 
 
 def once_output_is_constant(context: RuleContext) -> Finding | None:
     """The loss falls with the penalty, so no stall is seen. What gives it away is an output that ignores the input."""
     signal = context.recent[-1].signal
-    if context.age < context.limits.plateau_steps or signal is None or context.is_warming_up:
+    if not has_had_time(context) or signal is None:
         return None
     spreads = [pstdev(target.values) for _, target in context.loss_graph.distances if target.values]
-    return by_penalty(context) if signal < FAINT_SIGNAL * min(spreads, default=1.0) else None
+    finding = _by_penalty(context, NOTICEABLE) if signal < FAINT_SIGNAL * min(spreads, default=1.0) else None
+    is_squeezed_out = finding and context.course.first - context.course.level > finding.evidence["large_term"] / 2
+    return finding if is_squeezed_out else None
+
+
+def _by_penalty(context: RuleContext, factor: float) -> Finding | None:
+    terms = context.loss_graph.terms
+    penalty = max((term for term in terms if not term.is_supervised), key=_value, default=None)
+    error = sum(term.value for term in terms if term.is_supervised)
+    if penalty is None or not penalty.value > factor * error > 0:
+        return None
+    name = "the regularisation penalty on the weights" if penalty.node.weights else "a penalty, such as a KL term,"
+    return _finding(name, penalty, "the error on the targets", error)
 
 
 def _value(term: Term) -> float:
@@ -58,14 +66,14 @@ def _value(term: Term) -> float:
 
 def _finding(name: str, large: Term, other: str, small: float) -> Finding:
     message = (
-        f"One term of the loss swamps the others: {name} starts at {number(large.value)}, which is "
-        f"{number(large.value / small)} times {other}. The model learns to make that term small, and little else."
+        f"One term of the loss swamps the others: {name} starts at {number(large.value)}, and {other} at "
+        f"{number(small)}. The model learns to make that term small, and little else."
     )
     return mistake("swamped-term", large.total, message, BALANCE, large_term=large.value, small_term=small)
 
 
 RULES = (
     Rule("swamped-term", between_targets, "start", Rank.DATA + 20),
-    Rule("swamped-term", by_penalty, "suspect", Rank.SUSPECT + 15, leads_to=("stall",)),
+    Rule("swamped-term", after_stall, "suspect", Rank.SUSPECT + 15, leads_to=("stall",)),
     Rule("swamped-term", once_output_is_constant, "later", Rank.SUSPECT + 16, leads_to=("stall",)),
 )

@@ -38,6 +38,8 @@ LOSS_LAG = 10.0
 """Norms and bounded outputs let the loss of a run that blows up grow this much less than its activations."""
 PASSED_ON = 0.5
 """A first layer that keeps this share of its input's size has not made up for it. torch's default keeps 0.58."""
+LEFT_OVER = 0.6
+"""A loss that levels off above this share of an untrained model's bears out a suspect that limits the fit."""
 MADE_UP = 10.0
 """A first stage has made up for small inputs if it lifts them this far above their limit."""
 LEARNT_GRADIENT = 0.5
