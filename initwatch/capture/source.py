@@ -16,6 +16,7 @@ _LIBRARY_ROOTS = tuple(
     os.path.join(folder, "")
     for folder in (
         sysconfig.get_path("stdlib"),
+        sysconfig.get_path("scripts"),
         os.path.dirname(torch.__file__),
         os.path.dirname(os.path.dirname(__file__)),
     )

@@ -157,3 +157,17 @@ def test_a_nan_in_the_loss_gets_its_line_in_a_step_that_is_not_traced():
 
     [finding] = findings_of(mlp(1, inputs=4), loss, data, 24)
     assert (finding.rule, finding.step) == ("non-finite", 21) and finding.source_line.endswith("# here")
+
+
+@pytest.mark.parametrize(("rate", "rules"), [(0.5, []), (-0.5, ["loss-sign"])])
+def test_updates_by_hand_may_climb_a_score(rate, rules):
+    model = mlp(2, inputs=4)
+    with initwatch.watch(model) as watcher:
+        for step in range(40):
+            x, _ = draw(step)
+            model.zero_grad()
+            model(x).softmax(1).gather(1, (x[:, :1] > 0).long()).mean().backward()
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter += rate * parameter.grad
+    assert [finding.rule for finding in alarms(watcher.findings)][:1] == rules

@@ -13,6 +13,7 @@ from initwatch.rules.rule import Rank, Rule
 
 UNANIMOUS = 0.99
 """Of the mean sign of a gradient."""
+FEWEST_STEPS = 16
 SAMPLING = frozenset({"multinomial", "bernoulli", "normal"})
 FLIP = Advice(
     "flip-sign", "The optimizer makes the loss smaller, so negate a score that should grow, and only such a score."
@@ -20,22 +21,15 @@ FLIP = Advice(
 ADD_NEGATIVES = Advice("add-term", "Add the term (1 - y) * log(1 - p), or use BCEWithLogitsLoss on the logits.")
 
 
-def certain(context: RuleContext) -> Finding | None:
-    """Rivals, unlearning, attacks on the input and rewards all have good reasons to push a loss up."""
-    loss = context.loss_graph
-    directions = [(node, _direction(loss, node, target)) for node, target in loss.comparisons]
-    wrong = [node for node, direction in directions if direction < -UNANIMOUS]
-    if (
-        not wrong
-        or any(direction > 0 for _, direction in directions)
-        or context.is_pretrained
-        or not _is_alone(context)
-    ):
-        return None
-    is_rewarded = any(node.operation in SAMPLING for node in loss.nodes) or any(map(_may_flip, loss.tail))
-    is_attack = any(node.kind == "input" and node.grad_norm is not None for node in loss.nodes)
-    has_critic = any(not head.weights for head in loss.heads)
-    return None if is_rewarded or is_attack or has_critic else _finding(wrong[0])
+def at_start(context: RuleContext) -> Finding | None:
+    """Updates that are written by hand may climb, so a watched run with no optimizer has to show which way it goes."""
+    return None if context.record.optimizer is None and context.record.points else _all_reversed(context)
+
+
+def once_falling(context: RuleContext) -> Finding | None:
+    course = context.course
+    is_falling = context.age >= FEWEST_STEPS and course.count > 0 and course.typical < course.start - course.spread
+    return _all_reversed(context) if is_falling and context.first.optimizer is None else None
 
 
 def suspected(context: RuleContext) -> Finding | None:
@@ -66,7 +60,7 @@ def one_sided(context: RuleContext) -> Finding | None:
         return None
     (node, target), signs = loss.comparisons[0], sigmoids[0].gradient_signs
     is_half = node.kind == "scale" and set(target.values) == {0, 1} and _direction(loss, node, target) > UNANIMOUS
-    if not is_half or signs is None or not signs.negative == signs.nonzero > 0 or not _is_alone(context):
+    if not is_half or signs is None or not signs.negative == signs.nonzero > 0 or not _is_minimised(context):
         return None
     message = (
         "Half of the binary cross-entropy is missing: the loss pushes up the sigmoid where the target is 1, and no "
@@ -75,7 +69,21 @@ def one_sided(context: RuleContext) -> Finding | None:
     return mistake("loss-sign", node, message, ADD_NEGATIVES)
 
 
-def _is_alone(context: RuleContext) -> bool:
+def _all_reversed(context: RuleContext) -> Finding | None:
+    """Rivals, unlearning, attacks on the input and rewards all have good reasons to push a loss up."""
+    loss = context.loss_graph
+    directions = [_direction(loss, node, target) for node, target in loss.comparisons]
+    if not directions or min(directions) > -UNANIMOUS or max(directions) > 0 or not _is_minimised(context):
+        return None
+    is_rewarded = any(node.operation in SAMPLING for node in loss.nodes) or any(map(_may_flip, loss.tail))
+    is_attack = any(node.kind == "input" and node.grad_norm is not None for node in loss.nodes)
+    has_critic = any(not head.weights for head in loss.heads)
+    if is_rewarded or is_attack or has_critic or context.is_pretrained:
+        return None
+    return _finding(loss.comparisons[directions.index(min(directions))][0])
+
+
+def _is_minimised(context: RuleContext) -> bool:
     optimizer = context.record.optimizer
     return optimizer is None or (optimizer.count == 1 and not optimizer.maximizes)
 
@@ -114,7 +122,8 @@ def _finding(node: Node) -> Finding:
 
 
 RULES = (
-    Rule("loss-sign", certain, "start", Rank.MISTAKE + 45),
+    Rule("loss-sign", at_start, "start", Rank.MISTAKE + 45),
+    Rule("loss-sign", once_falling, "later", Rank.MISTAKE + 47),
     Rule("loss-sign", one_sided, "traced", Rank.MISTAKE + 46),
     Rule("loss-sign", suspected, "suspect", Rank.SUSPECT + 11, leads_to=("blow-up",)),
 )
