@@ -55,6 +55,7 @@ class Run(Watcher):
         self.opened_at = self.last_step_at = time.perf_counter()
         self.backward_passes = 0
         """In the whole process since it was opened, as long as it has no name."""
+        self.has_had_gradients = False
         self._process, options = process, process.options
         self._held = _HeldLogbook()
         self._weights: list[tuple[weakref.ref[Tensor], Tensor]] = []
@@ -75,6 +76,11 @@ class Run(Watcher):
                 say(logging.WARNING, printable(note))
             for finding in self.findings:
                 announce(finding)
+
+    def count_backward_pass(self) -> None:
+        self.backward_passes += 1
+        if not self.has_had_gradients and self.backward_passes.bit_count() == 1:  # ever more rarely
+            self.has_had_gradients = any(p.grad is not None for n in self.networks.values() for p in n.parameters())
 
     def is_updated_by_hand(self) -> bool:
         """Whether gradients have reached it, and a weight has changed since this was first asked."""

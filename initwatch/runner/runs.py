@@ -101,7 +101,7 @@ class Runs:
         if len(open_watchers) != self._open_watchers:
             self._give_way_to_the_script()
         for run in list(self.on_trial):
-            run.backward_passes += 1
+            run.count_backward_pass()
             if not run.has_own_optimizer and run.is_updated_by_hand():
                 self._pause_earlier(run.opened_at, established_only=True)
                 self.confirm(run)
@@ -124,7 +124,7 @@ class Runs:
         """Close every run, and return what there is to say of them."""
         for run in list(self.on_trial):
             run.close()
-            if self._is_stuck(run) or (run.has_own_optimizer and run.backward_passes and active_alarms(run.findings)):
+            if self._is_stuck(run) or (run.has_own_optimizer and run.has_had_gradients):
                 self.confirm(run)
         verdicts = []
         for name, run in self.named.items():

@@ -160,6 +160,15 @@ def test_a_network_that_is_never_stepped_is_still_reported():
     assert not outcome.runs["model"].ok
 
 
+def test_a_network_that_is_never_stepped_beside_one_that_trains():
+    outcome = run("""
+        forgotten, unused, model = network(), network(), network()
+        optimizers = adam(forgotten), adam(unused), adam(model)
+        train(lambda x: model(x) + forgotten(x) + unused(x).detach(), optimizers[2], 40)
+    """)
+    assert {name: report.ok for name, report in outcome.runs.items()} == {"model": True, "forgotten": False}
+
+
 @pytest.mark.parametrize(
     "source",
     [
