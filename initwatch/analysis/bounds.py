@@ -13,7 +13,7 @@ RANGES: dict[str, tuple[float, float]] = {
     **SQUASHERS,
     **dict.fromkeys(("relu", "softplus", "exp", "abs", "square", "sqrt"), (0.0, INF)),
     **dict.fromkeys(("softsign", "sin", "cos", "normalize"), (-1.0, 1.0)),
-    **dict.fromkeys(("log_softmax", "log_sigmoid"), (-INF, 0.0)),
+    "log_sigmoid": (-INF, 0.0),
     "relu6": (0.0, 6.0),
     "gelu": (-0.17, INF),
     "silu": (-0.28, INF),
@@ -50,14 +50,24 @@ def is_softmax(node: Node, nodes: Sequence[Node]) -> bool:
     """Torch's, an exponential divided by its own sum, or the exponential of a log_softmax."""
     if "div" in node.operation and len(node.inputs) == 2:
         return nodes[node.inputs[0]].operation == "exp" and nodes[node.inputs[1]].span is not None
-    is_undone_log = node.operation == "exp" and bool(node.inputs) and nodes[node.inputs[0]].operation == "log_softmax"
+    is_undone_log = node.operation == "exp" and bool(node.inputs) and is_log_softmax(nodes[node.inputs[0]], nodes)
     return is_undone_log or node.operation == "softmax"
+
+
+def is_log_softmax(node: Node, nodes: Sequence[Node]) -> bool:
+    """Torch's, or values less their own logsumexp, as torch.distributions has it."""
+    if node.operation == "sub" and len(node.inputs) == 2:
+        total = nodes[node.inputs[1]]
+        return total.operation == "logsumexp" and total.inputs == node.inputs[:1]
+    return node.operation == "log_softmax"
 
 
 def _bounds(node: Node, found: Mapping[int, Bounds], nodes: Sequence[Node]) -> Bounds | None:
     name = node.operation
     if is_softmax(node, nodes):
         return Bounds(0.0, 1.0, node)
+    if is_log_softmax(node, nodes):
+        return Bounds(-INF, 0.0, node)
     if name in RANGES:
         return Bounds(*RANGES[name], node)
     inputs = [found.get(index, Bounds(-INF, INF, node)) for index in node.inputs]

@@ -125,11 +125,13 @@ class LossGraph:
             seen.add(node.index)
             parts = [part for part in self.inputs_of(node) if part.differentiable]
             if node.index in supervised and self._is_additive(node) and node not in compared:
-                if node.kind == "sum" and node.weights:  # a penalty on the weights has no node of its own
+                # A penalty on the weights has no node of its own, and may have been computed before the model ran.
+                has_penalty = node.kind == "sum" and node.size == len(node.inputs) == 1 and not any(node.numbers)
+                if has_penalty:
                     penalty = (node.mean or 0.0) - sum(part.mean or 0.0 for part in parts)
                     terms.append(Term(node, node, _share(node, penalty), 1.0, False))
                 scaled = factor * abs(node.constant or 1.0) if total else factor
-                pending += [(part, node if len(parts) > 1 or node.weights else total, scaled) for part in parts]
+                pending += [(part, node if len(parts) > 1 or has_penalty else total, scaled) for part in parts]
             elif total is not None:
                 terms.append(Term(node, total, _share(node, node.mean or 0.0), factor, node.index in supervised))
         return terms

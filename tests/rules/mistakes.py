@@ -734,3 +734,9 @@ def untrained_trunk_under_no_grad(bug):
 @sound
 def random_features_frozen_on_purpose(_):
     return classifier(lambda m, x: m.head(m.body(x)), body=mlp(16).requires_grad_(False), head=nn.Linear(16, 5))
+
+
+@faulty("loss-sign", "minimises the agreement")
+def log_prob_of_a_distribution_without_its_minus(bug):
+    likelihood = lambda out: torch.distributions.Categorical(logits=out).log_prob(CLASSES).mean()  # here
+    return on_output(5, lambda out: likelihood(out) if bug else -likelihood(out))

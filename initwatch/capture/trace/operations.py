@@ -33,7 +33,7 @@ IGNORED = _names("""
 """)
 ESCAPES = _names("item tolist numpy array")
 """They take values out of torch."""
-OVER_CLASSES = _names("softmax log_softmax log")
+OVER_CLASSES = _names("softmax log_softmax log sub")
 """Indexing their results with a tensor picks each sample's class."""
 FROM_PYTHON = _names("tensor as_tensor asarray")
 ACTIVATIONS = _names("""

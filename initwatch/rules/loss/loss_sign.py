@@ -95,6 +95,8 @@ def _direction(loss: LossGraph, node: Node, target: Comparison) -> float:
         return slope
     if node.operation == "cosine_similarity":
         return -slope
+    if target.is_index and any(other.operation == "logsumexp" for other in loss.tail):
+        return -slope
     if bounds is None or len(target.values) < 2 or not (bounds.are_probabilities or abs(bounds.high) < 0.01):
         return 0.0
     is_label = (

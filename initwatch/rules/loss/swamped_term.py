@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from statistics import pstdev
 
 from initwatch.analysis.loss import Term
@@ -41,11 +42,17 @@ def after_stall(context: RuleContext) -> Finding | None:
 
 def once_output_is_constant(context: RuleContext) -> Finding | None:
     """The loss falls with the penalty, so no stall is seen. What gives it away is an output that ignores the input."""
-    signal = context.recent[-1].signal
-    if not has_had_time(context) or signal is None:
+    signal, is_late = context.recent[-1].signal, has_had_time(context)
+    if signal is None or not context.course.is_measure or context.age < context.limits.plateau_steps / 3:
         return None
+    # Early on, an output may be faint because it has not learnt yet. Then it must have faded, under a large penalty.
     spreads = [pstdev(target.values) for _, target in context.loss_graph.distances if target.values]
-    finding = _by_penalty(context, NOTICEABLE) if signal < FAINT_SIGNAL * min(spreads, default=1.0) else None
+    faint = min(
+        FAINT_SIGNAL * min(spreads, default=1.0), math.inf if is_late else (context.opening[0].signal or 0.0) / 2
+    )
+    finding = (
+        _by_penalty(context, NOTICEABLE if is_late else context.limits.swamping_penalty) if signal < faint else None
+    )
     is_squeezed_out = finding and context.course.first - context.course.level > finding.evidence["large_term"] / 2
     return finding if is_squeezed_out else None
 
@@ -56,7 +63,7 @@ def _by_penalty(context: RuleContext, factor: float) -> Finding | None:
     error = sum(term.value for term in terms if term.is_supervised)
     if penalty is None or not penalty.value > factor * error > 0:
         return None
-    name = "the regularisation penalty on the weights" if penalty.node.weights else "a penalty, such as a KL term,"
+    name = "the regularisation penalty on the weights" if penalty.node is penalty.total else "a penalty, such as a KL term,"
     return _finding(name, penalty, "the error on the targets", error)
 
 
@@ -75,5 +82,5 @@ def _finding(name: str, large: Term, other: str, small: float) -> Finding:
 RULES = (
     Rule("swamped-term", between_targets, "start", Rank.DATA + 20),
     Rule("swamped-term", after_stall, "suspect", Rank.SUSPECT + 15, leads_to=("stall",)),
-    Rule("swamped-term", once_output_is_constant, "later", Rank.SUSPECT + 16, leads_to=("stall",)),
+    Rule("swamped-term", once_output_is_constant, "later", Rank.DATA + 21, leads_to=("stall",)),
 )
