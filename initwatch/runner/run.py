@@ -90,7 +90,7 @@ class Run(Watcher):
                 for weight in [p for p in trainable if not is_lazy(p)][-WEIGHTS_COMPARED:]:
                     self._weights.append((weakref.ref(weight), sample(weight, VALUES_COMPARED).clone()))
                 return False
-            pairs = ((weight, then) for reference, then in self._weights if (weight := reference()) is not None)
+            pairs = ((now, then) for reference, then in self._weights if (now := reference()) is not None)
             return self.steps_seen > 0 and any(not torch.equal(sample(w, VALUES_COMPARED), then) for w, then in pairs)
 
     def close(self) -> None:
