@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from initwatch.analysis.training import with_training
@@ -84,12 +84,19 @@ def ratio(part: float | None, whole: float | None) -> float | None:
 
 class Graph:
     def __init__(self, dataflow: Dataflow) -> None:
-        self.nodes, self.weights, self.selected = dataflow.nodes, with_training(dataflow.weights), dataflow.selected
+        self.nodes, self.weights, self.selected = (
+            list(dataflow.nodes),
+            with_training(dataflow.weights),
+            dataflow.selected,
+        )
         self.consumers: list[list[Node]] = [[] for _ in self.nodes]
         self.depth: list[int] = []
         """The most weighted nodes on any path up to each node."""
         self.uses: dict[str, list[Node]] = {}
         for node in self.nodes:
+            if node.kind == "norm" and len({self.depth[index] for index in node.inputs}) > 1:
+                # Its divisor is not computed from the signal: it is a graph's degrees, say.
+                node = self.nodes[node.index] = replace(node, kind="product")
             for index in dict.fromkeys(node.inputs):
                 self.consumers[index].append(node)
             self.depth.append(max((self.depth[i] for i in node.inputs), default=0) + (node.kind in WEIGHTED_KINDS))

@@ -98,6 +98,12 @@ class LossGraph:
         ]
 
     @cached_property
+    def target_size(self) -> float:
+        """The largest value that a prediction is pulled towards; 0 if the loss has no such target."""
+        sizes = (max(comparison.highest, -comparison.lowest) for _, comparison in self.distances if comparison.is_given)
+        return max(filter(math.isfinite, sizes), default=0.0)
+
+    @cached_property
     def predictions(self) -> list[Layout]:
         """The layouts of what is compared with targets, or else of the outputs."""
         return [comparison.layout for _, comparison in self.comparisons] or list(self._layouts.values())

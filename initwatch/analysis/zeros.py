@@ -33,14 +33,18 @@ def gates_in_series(graph: Graph) -> list[Weight]:
     return [gate for gate in max(map(gates, graph.trunks), key=len, default=[]) if gate.layer in graph.selected]
 
 
+def ends_side_branch(graph: Graph, weight: Weight) -> bool:
+    """Whether its output is only added to a live signal, as that of LoRA's B is. A zero there is deliberate."""
+    below = graph.consumers[graph.node_of(weight).index]
+    below = graph.consumers[below[0].index] if below and below[0].kind == "scale" else below
+    return any(node.kind == "sum" and any(graph.nodes[index].rms for index in node.inputs) for node in below)
+
+
 def is_second_factor(graph: Graph, weight: Weight) -> bool:
     """Whether it ends a side branch straight after another zero matrix, as LoRA's B does if A is zero too."""
-    node = graph.node_of(weight)
-    below = graph.consumers[node.index]
-    below = graph.consumers[below[0].index] if below and below[0].kind == "scale" else below
-    is_added = any(n.kind == "sum" and any(graph.nodes[i].rms for i in n.inputs) for n in below)
-    sources = (graph.nodes[index] for index in node.inputs[:1])
-    return is_added and any(w.is_zero for source in sources for w in graph.weights_of(source, ["matrix"]))
+    sources = (graph.nodes[index] for index in graph.node_of(weight).inputs[:1])
+    follows_zero = any(w.is_zero for source in sources for w in graph.weights_of(source, ["matrix"]))
+    return follows_zero and ends_side_branch(graph, weight)
 
 
 def _is_factor(weight: Weight) -> bool:

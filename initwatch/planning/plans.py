@@ -46,7 +46,7 @@ class Remedy:
     edits: Sequence[Edit] = ()
     """Changes that the fault calls for, whatever else is done."""
     fallback: Sequence[Edit] = ()
-    """Changes to make if no matrix stands out."""
+    """Changes to make if nothing stands out."""
     shrinks_branches: bool = False
     """Residual branches must come down to their scheme's scale, even from close by."""
     rest_gain: tuple[float, float] = (0.0, math.inf)
@@ -115,6 +115,8 @@ class Planner:
         free = {weight.name for weight in watched} - (kept.union(spared) - lossless)
         defects = [edit for edit in (*asked, *self._defects()) if edit.name in free]
         outliers = [edit for edit in self._outliers() if edit.name in free]
+        if not (defects or outliers):
+            outliers = [edit for remedy in self._remedies for edit in remedy.fallback]
         targeted = self._plan([*defects, *outliers], free, is_targeted=True)
         # Where the head is the only layer far off, the rest may be somebody's work that we failed to recognise.
         head = [edit for edit in outliers if edit.name in self._graph.head_weights and edit.weight.gain > FAR_LARGER**2]
@@ -212,7 +214,6 @@ class Planner:
         graph, grows = self._graph, self._grows
         shrinks_branches = any(remedy.shrinks_branches for remedy in self._remedies)
         small_heads = Schemes(graph, replace(REPAIR_STYLE, small_head=True))
-        found = False
         yield from self._loud_positions()
         for name, edit in self._standard.items():
             weight, excess = edit.weight, _excess(edit)
@@ -227,10 +228,7 @@ class Planner:
             if weight.role == "embedding" and not self._schemes.is_tied(weight):
                 too_large &= weight.rms > FAR_LARGER or self._shrinks_tokens
             if (too_large and grows) or (excess < FAR_SMALLER and name in self._plain_trunk and not grows):
-                found = True
                 yield small_heads.edit(weight) if too_large and name in graph.head_weights else edit
-        if not found:
-            yield from (edit for remedy in self._remedies for edit in remedy.fallback)
 
     @cached_property
     def _shrinks_tokens(self) -> bool:

@@ -83,7 +83,7 @@ class _Search:
         self._rejected: list[Outcome] = []
         self._proof = None
         if record.loss is not None and preflight.has_loss and record.dataflow is not None:
-            self._proof = Proof(preflight, self._context.graph, record.loss, self._holding, on_pass)
+            self._proof = Proof(preflight, self._context, self._holding, on_pass)
 
     def run(self, *, dry_run: bool, may_redraw_trained: bool) -> Repair:
         before, is_allowed = self._before, True

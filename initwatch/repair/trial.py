@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ HALF_PRECISION_EPS = 1e-4
 SHIFTS = (1, 2)
 LEARNT_MARGIN = 0.1
 """How much worse the loss must be with the outputs handed to the wrong samples, for a model to have learnt."""
+SAME_LOSS = 0.02
 HOLD_OUT_EVERY = 4
 TRAINING_ERRORS = (RuntimeError, ValueError, StopIteration)
 """What a diverging model, a full device or an exhausted iterator raises."""
@@ -39,6 +40,8 @@ class Curve:
 
     losses: tuple[float, ...]
     error: str | None = None
+    ignores_input: bool = False
+    """At the end, the loss is the same whichever sample gets which output."""
 
 
 @contextmanager
@@ -53,34 +56,37 @@ def _shards_kept(model: nn.Module) -> Iterator[None]:
                 parameter.copy_(original)
 
 
-def train(
-    preflight: Preflight,
-    make_optimizers: MakeOptimizers,
-    steps: int,
-    hold_out_at: str | None,
-    on_step: Callable[[], object],
-) -> Curve:
-    """Train a copy of the model as it is now.
+class Setting(NamedTuple):
+    make_optimizers: MakeOptimizers
+    steps: int
+    holds_out: bool = False
+    """Some samples send no gradient back, so the loss keeps what was memorised and not generalised."""
 
-    With `hold_out_at`, some samples send no gradient back from that layer, so the loss keeps what was not generalised.
-    """
-    model, losses, error = preflight.model_index.model, [], None
-    with _shards_kept(model), preflight.sandbox() as run, _changing_output(preflight, hold_out_at, _hold_out):
+
+def train(preflight: Preflight, setting: Setting, last_layer: str | None, on_step: Callable[[], object]) -> Curve:
+    """Train a copy of the model as it is now. `last_layer` makes its output, if a module does."""
+    model, losses, error, ignores_input = preflight.model_index.model, [], None, False
+    held_out_at = last_layer if setting.holds_out else None
+    with _shards_kept(model), preflight.sandbox() as run, _changing_output(preflight, held_out_at, _hold_out):
         try:
-            optimizers = make_optimizers(model)
-            for _ in range(steps):
+            optimizers = setting.make_optimizers(model)
+            for _ in range(setting.steps):
                 model.zero_grad()
                 losses.append(float((loss := run()).detach()))
                 preflight.backward(loss)
                 # The gradient, unlike the loss, is the same on every rank of a sharded model, so all stop together.
                 if not all(_is_finite(p.grad) for p in model.parameters() if p.grad is not None):
                     break
-                for optimizer in optimizers:
-                    optimizer.step()
+                if len(losses) < setting.steps:
+                    for optimizer in optimizers:
+                        optimizer.step()
+                elif last_layer is not None:
+                    with _changing_output(preflight, last_layer, partial(_roll, 1)):
+                        ignores_input = math.isclose(float(run().detach()), losses[-1], rel_tol=SAME_LOSS)
                 on_step()
         except TRAINING_ERRORS as failure:
             error = repr(failure)
-    return Curve((*losses, *[math.nan] * (steps - len(losses))), error)
+    return Curve((*losses, *[math.nan] * (setting.steps - len(losses))), error, ignores_input)
 
 
 def _is_finite(gradient: Tensor) -> bool:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from initwatch.analysis.training import TRAINED_SIGMAS
-from initwatch.capture.trace.weights import _row_correlation
+from initwatch.capture.trace.structure import row_correlation
 
 TRAINED = {"row_correlation": (50.0, 64)}
 DRAWS = [
@@ -25,7 +25,7 @@ def test_a_random_draw_is_never_taken_for_trained(rows, columns, draw, seed):
     torch.manual_seed(seed)
     weight = torch.empty(rows, columns)
     draw(weight)
-    assert (_row_correlation(weight) or [0])[0] < TRAINED_SIGMAS
+    assert (row_correlation(weight) or [0])[0] < TRAINED_SIGMAS
 
 
 def test_a_random_looking_matrix_among_trained_ones_is_in_doubt_unless_its_scale_is_absurd():

@@ -265,7 +265,9 @@ def test_the_layers_of_a_stacked_lstm_are_not_one_gate(std, ok):
     assert initwatch.check(model, torch.randn(16, 8, 8), optimizer=sgd(model)).ok == ok
 
 
-@pytest.mark.parametrize(("tokens", "positions", "ok"), [(0.02, 1, False), (1, 1, True), (1e-4, 0.02, True)])
+@pytest.mark.parametrize(
+    ("tokens", "positions", "ok"), [(0.02, 1, False), (1, 1, True), (1e-4, 0.02, True), (0.07, 1, False)]
+)
 def test_a_position_table_that_drowns_the_tokens(tokens, positions, ok):
     class Embedded(nn.Module):
         def __init__(self):

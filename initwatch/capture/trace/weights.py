@@ -12,12 +12,9 @@ from torch import Tensor
 from initwatch.capture.model.index import ModuleInfo, join
 from initwatch.capture.stats.reducer import StatReducer, read
 from initwatch.capture.tensors import is_readable, is_sharded, local_values
-from initwatch.capture.trace import provenance
+from initwatch.capture.trace import provenance, structure
 from initwatch.capture.trace.operations import Use
 from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Weight, unnumbered
-
-SAMPLE_ROWS, SAMPLE_COLUMNS = 128, 1024
-ROWS_TO_SCALE_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,9 @@ def measure(reducer: StatReducer, stored: Stored, use: Use, derived: Derived) ->
     mean, std = _mean_and_std(reducer, values)
     lowest, highest = map(float, torch.aminmax(values))
     is_buffer = not isinstance(stored.tensor, torch.nn.Parameter)
+    identical_units = use.role in MATRIX_ROLES and _has_identical_units(use)
+    is_drawn = use.role in DRAWN_ROLES and lowest != highest and not identical_units
+    odd_rows = structure.odd_rows(values) if is_drawn and not is_sharded(stored.tensor) else None
     weight = Weight(
         stored.name,
         stored.info.name,
@@ -64,21 +64,25 @@ def measure(reducer: StatReducer, stored: Stored, use: Use, derived: Derived) ->
         magnitude=derived.magnitude.name if derived.magnitude else None,
         padding_row=use.padding_row,
         is_negated=derived.is_negated,
-        is_patterned=lowest != highest and provenance.is_patterned(values),
-        odd_rows=provenance.odd_rows(values) if use.role in DRAWN_ROLES and not is_sharded(stored.tensor) else None,
+        is_patterned=lowest != highest and structure.is_patterned(values),
+        identical_units=identical_units,
+        odd_rows=odd_rows,
+        row_correlation=structure.row_correlation(values[: odd_rows.start] if odd_rows else values)
+        if is_drawn
+        else None,
         initialiser=None if stored.tensor.requires_grad else provenance.initialiser_of(stored.info),
         path=join(provenance.path_of(stored.info), stored.name[len(stored.info.name) :].lstrip(".")),
     )
     if not derived.is_view and (derived.is_linear or derived.magnitude) and weight.rms > 0:
         weight = replace(weight, multiplier=math.hypot(*_mean_and_std(reducer, use.tensor)) / weight.rms)
-    if weight.role in MATRIX_ROLES and use.unit_axis is not None and is_readable(use.tensor):
-        rows = use.tensor.detach().movedim(use.unit_axis, 0)
-        others = sorted({1, len(rows) // 2, len(rows) - 1})
-        weight = replace(weight, identical_units=len(rows) > 3 and all(rows[0].equal(rows[i]) for i in others))
-    if weight.role in DRAWN_ROLES and not (weight.identical_units or weight.is_constant):
-        older = values[: weight.odd_rows.start] if weight.odd_rows else values
-        weight = replace(weight, row_correlation=_row_correlation(older))
     return weight
+
+
+def _has_identical_units(use: Use) -> bool:
+    if use.unit_axis is None or not is_readable(use.tensor):
+        return False
+    rows = use.tensor.detach().movedim(use.unit_axis, 0)
+    return len(rows) > 3 and all(rows[0].equal(rows[i]) for i in sorted({1, len(rows) // 2, len(rows) - 1}))
 
 
 def idle_siblings(reducer: StatReducer, used: dict[str, Weight], everything: Iterable[Stored]) -> dict[str, Weight]:
@@ -105,27 +109,3 @@ def _stored_axis(stored: Tensor, use: Use, derived: Derived) -> int | None:
         return axis if used.shape == stored.shape else None
     wanted = (used.shape[axis], used.stride(axis))
     return next((a for a in range(stored.dim()) if (stored.shape[a], stored.stride(a)) == wanted), None)
-
-
-def _row_correlation(values: Tensor) -> tuple[float, int] | None:
-    """The rows of a random draw are uncorrelated, whatever its distribution; training correlates them."""
-    matrix = values.reshape(len(values), -1) if values.dim() > 1 else values[None]
-    matrix = matrix if len(matrix) <= matrix.shape[1] else matrix.T
-    sample = matrix[:: max(len(matrix) // SAMPLE_ROWS, 1)][:SAMPLE_ROWS, :SAMPLE_COLUMNS].float().cpu()
-    sample = sample.nan_to_num(0.0, 0.0, 0.0)
-    if len(sample.flatten()[:512].unique()) < min(sample.numel() // 2, 16) or float(sample.abs().max()) > 1e8:
-        return None  # an identity, a pattern, or leftovers in memory
-    sample = sample[sample.any(1)]
-    rows, columns = sample.shape
-    if rows < 2 or columns < 3:
-        return 0.0, min(rows, columns)
-    sample = sample - sample.flatten()[:: 1 + sample.numel() // 4096 * 2].median()
-    sample = sample / sample.abs().amax(1, keepdim=True).clamp_min(1e-30)
-    if rows >= ROWS_TO_SCALE_COLUMNS:  # blocks drawn at different scales, as in a fused projection, are not structure
-        sample = torch.nn.functional.normalize(sample, dim=0)
-    sample = torch.nn.functional.normalize(sample - sample.mean(1, keepdim=True))
-    with torch.autocast("cpu", enabled=False):
-        overlap = float((sample @ sample.T).fill_diagonal_(0).square().sum()) * (columns - 1) / (rows * (rows - 1))
-    # For a random draw, `overlap` is chi-squared over its degrees of freedom; its cube root is close to normal.
-    variance = 4 / (9 * rows * (rows - 1))
-    return (overlap ** (1 / 3) - 1 + variance) / math.sqrt(variance), rows

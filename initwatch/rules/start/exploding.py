@@ -13,10 +13,13 @@ from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layer, layers_of, number, typical_stage
 from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.start import stacked_norms
+from initwatch.rules.start.large_targets import matches_large_targets
 from initwatch.rules.thresholds import SOUND_SCALE
 
 
 def at_start(context: RuleContext) -> Finding | None:
+    if matches_large_targets(context):
+        return None
     findings = (check(context, trunk) for trunk in context.graph.trunks for check in (_forward, _backward))
     return next(filter(None, findings), None)
 

@@ -23,13 +23,15 @@ def check(context: RuleContext) -> Finding | None:
         allowance *= context.large_input.start.rms or 1.0
     if logits is not None and heads:
         chance = math.log(logits.classes)
-        if not math.inf > logits.loss - chance > limits.first_loss * allowance:
+        # The cross-entropy is our estimate from a sample of rows, so the user's own loss must bear it out.
+        loss = context.record.loss
+        if not math.inf > logits.loss - chance > limits.first_loss * allowance or (loss is not None and loss < chance):
             return None
-        message = (
-            f"First loss far from chance: it is {number(logits.loss)}, where a uniform guess over {logits.classes} "
-            f"classes gives {chance:.2g}. The logits are too large, so the model is sure of wrong answers."
-        )
-        evidence = {"loss": logits.loss, "chance": chance}
+        message = "First loss far from chance: the logits are too large, so the model is sure of wrong answers."
+        evidence = {"chance": chance}
+        if loss is not None:
+            message += f" The loss is {number(loss)}; a uniform guess over {logits.classes} classes costs {chance:.2g}."
+            evidence["loss"] = loss
         return Finding("first-loss", "warning", "init", message, layers_of(heads), evidence=evidence)
     # With no loss to see, a head that shares the embedding's weight is still known to give logits.
     for head in heads:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from initwatch.analysis.graph import Graph
-from initwatch.analysis.zeros import is_second_factor
+from initwatch.analysis.zeros import ends_side_branch
 from initwatch.dataflow import Node
 from initwatch.findings import Finding
 from initwatch.planning.plans import Remedy
@@ -54,7 +54,7 @@ def remedy(context: RuleContext) -> Remedy:
     kept = {
         w.name
         for w in graph.weights.values()
-        if w.is_zero and (graph.node_of(w).index in graph.branch_ends or is_second_factor(graph, w))
+        if w.is_zero and (graph.node_of(w).index in graph.branch_ends or ends_side_branch(graph, w))
     }
     schemes = Schemes(graph)
     return Remedy(edits=[schemes.edit(weight) for weight in alike if weight.name not in kept])

@@ -8,13 +8,14 @@ from initwatch.planning.plans import SMALLER, Remedy
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layers_of, listed, number
 from initwatch.rules.rule import Rank, Rule
+from initwatch.rules.start.large_targets import matches_large_targets
 from initwatch.rules.thresholds import SMALLEST_SOURCE, SOUND_SCALE
 
 
 def check(context: RuleContext) -> Finding | None:
     graph = context.graph
     culprits = {w: size for w in graph.weights.values() if (size := _excess(context, w)) and w.layer in graph.selected}
-    if not culprits:
+    if not culprits or matches_large_targets(context):
         return None
     worst = max(culprits, key=culprits.__getitem__)
     excess = number(culprits[worst])
