@@ -102,6 +102,7 @@ class Planner:
     def __init__(self, graph: Graph, remedies: Sequence[Remedy]) -> None:
         self._graph, self._remedies, self._schemes = graph, remedies, Schemes(graph)
         directions = {remedy.direction for remedy in remedies}
+        self.is_about_scale = any(remedy.direction for remedy in remedies[:1])
         self._fades = LARGER in directions
         self._grows = SMALLER in directions or not self._fades
         self.direction = LARGER if self._fades else SMALLER if SMALLER in directions else None

@@ -22,7 +22,10 @@ HOW: dict[str | None, str] = {
     "reinitialize": "with new starting values",
     "reset-bias": "with new biases",
 }
-SIMPLIFY = Advice("add-skip-connections", "Use fewer layers, or add skip connections around them.")
+SIMPLIFY = Advice(
+    "add-skip-connections",
+    "Look for what in the model shrinks, grows or averages the signal. Use fewer layers, or add skip connections.",
+)
 
 
 def curves(outcome: Outcome) -> dict[str, tuple[float, ...]]:
@@ -33,12 +36,16 @@ def unseen(report: Report) -> Repair:
     return Repair(" ".join(["Changed nothing.", *report.notes]), report, report)
 
 
+def is_whole(model_index: ModelIndex) -> bool:
+    return len(model_index.selected) == len(model_index.modules)
+
+
 def no_fault(report: Report, model_index: ModelIndex) -> str:
     alarm = next((finding for finding in report.findings if finding.is_alarm), None)
     if alarm is not None:
         return f"Changed nothing: the cause is {alarm.cause}, not the initialisation. {alarm.message}"
-    is_whole = len(model_index.selected) == len(model_index.modules)
-    return f"Changed nothing: {'the initialisation is sound' if is_whole else 'no fault shows in the selected layers'}."
+    verdict = "the initialisation is sound" if is_whole(model_index) else "no fault shows in the selected layers"
+    return f"Changed nothing: {verdict}."
 
 
 def success(plan: Plan, outcome: Outcome, *, applies: bool, is_allowed: bool) -> str:
@@ -52,12 +59,15 @@ def success(plan: Plan, outcome: Outcome, *, applies: bool, is_allowed: bool) ->
     )
 
 
-def failure(report: Report, fault: Finding, rejected: Sequence[Outcome]) -> Repair:
+def failure(report: Report, fault: Finding, rejected: Sequence[Outcome], *, tried_every_scale: bool) -> Repair:
     """Nothing was changed. Where training has spoken against the finding, its cause is revised."""
     trained = [outcome for outcome in rejected if outcome.repaired]
-    if not rejected:
+    if not rejected and not tried_every_scale:
         return Repair("Changed nothing: no repair that was tried cleared the alarm.", report, report)
-    if not trained:  # every candidate starts worse than a model that has learnt
+    if not rejected:
+        reason = "no repair at any scale of the weights cleared the alarm, so the cause may be the architecture."
+        revised = replace(fault, cause="architecture", advice=(SIMPLIFY,))
+    elif not trained:  # every candidate starts worse than a model that has learnt
         reason = "the model already fits this batch better than chance, and every other start is worse."
         revised = replace(fault, severity="info", cause="unknown", advice=())
     elif all(outcome.verdict == "neither-learns" for outcome in rejected):

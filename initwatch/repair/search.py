@@ -98,9 +98,16 @@ class _Search:
             rules = [
                 r for name in names for r in self._preflight.rules.active if r.name == name and r.when != "suspect"
             ]
-            found, is_allowed = self._repair(planner_for(self._context, rules), fault, may_redraw_trained)
+            planner = planner_for(self._context, rules)
+            found, is_allowed = self._repair(planner, fault, may_redraw_trained)
             if found is None:
-                return explain.failure(before, fault, self._rejected)
+                is_whole = explain.is_whole(self._preflight.model_index) and not (self._proof and self._proof.is_spent)
+                return explain.failure(
+                    before,
+                    fault,
+                    self._rejected,
+                    tried_every_scale=planner.is_about_scale and is_whole and bool(self._tried),
+                )
         return self._result(before, found, applies=is_allowed and not dry_run, is_allowed=is_allowed)
 
     def _repair(self, planner: Planner, fault: Finding, may_redraw_trained: bool) -> tuple[_Tested | None, bool]:

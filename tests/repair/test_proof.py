@@ -78,7 +78,7 @@ def test_where_no_start_learns_the_cause_is_reconsidered():
     model, (x, y), edges = Smoothing(), batch(), (torch.rand(32, 32) < 0.8).float()
     before, repair = bits(model), initwatch.fix(model, lambda: F.cross_entropy(model(x, edges), y))
     [finding] = repair.after.findings
-    assert bits(model) == before and finding.cause == "architecture" and finding.is_alarm and repair.curves
+    assert bits(model) == before and finding.cause == "architecture" and finding.is_alarm
     assert "norm" not in finding.message
 
 

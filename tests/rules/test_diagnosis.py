@@ -20,7 +20,6 @@ NOT_VISIBLE_AT_THE_START = {
     "gated-average/gates-open",
     "linear-recurrence/fast-decay",
     "selective-scan/large-steps",
-    "norm-tower/no-skips",
 }
 """See "What it misses" in docs/accuracy.md."""
 

@@ -10,14 +10,19 @@ from torch import nn
 
 import initwatch
 from benchmarks.accuracy import CASES
-from benchmarks.accuracy.models import trained
+from benchmarks.accuracy.models import dense, trained
+from benchmarks.case import adam
 
 CASE = {case.name: case for case in CASES}
+CASE["norm-tower/32-layers"] = replace(
+    CASE["norm-tower/no-skips"], model=lambda: dense.NormTower(False, 32), optimizer=adam(3e-4)
+)
 
 
 @pytest.mark.parametrize(
     ("name", "rule"),
     [
+        ("norm-tower/no-skips", "stacked-norms"),
         ("towers/torch-default", "vanishing"),
         ("highway/unbiased-gates", "open-gates"),
         ("sinusoids/tokens-std-0.02", "drowned-input"),
@@ -47,7 +52,7 @@ def test_named_in_the_first_step_with_code_that_clears_it(name, rule):
         ("gated-average/gates-open", "short-memory"),
         ("linear-recurrence/fast-decay", "short-memory"),
         ("selective-scan/large-steps", "short-memory"),
-        ("norm-tower/no-skips", "stacked-norms"),
+        ("norm-tower/32-layers", "stacked-norms"),
     ],
 )
 def test_a_suspect_is_named_once_the_run_stalls(name, rule):

@@ -43,8 +43,9 @@ def _outbids(context: RuleContext, weight: Weight, rows: OddRows, head: Node | N
     if _is_large(rows):
         features = (graph.nodes[head.inputs[0]].rms or 0.0) * weight.shape[1] ** 0.5
         return rows.size * features * graph.follower(head).factor > limit
-    mean = head.mean or 0.0
-    spread = max((head.rms or 0.0) ** 2 - mean**2, 0.0) ** 0.5
+    old_share = rows.start / weight.shape[0]  # the new rows' logits are about 0, and add nothing
+    mean = (head.mean or 0.0) / old_share
+    spread = max((head.rms or 0.0) ** 2 / old_share - mean**2, 0.0) ** 0.5
     return rows.size < rows.usual_size and -mean > limit + spread
 
 

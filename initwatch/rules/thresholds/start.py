@@ -24,8 +24,8 @@ class StartThresholds:
     """Growth that a later norm hides. float16 overflows at 6.5e4."""
     exploding_backward: float = 150.0
     """Sound starts reach 50; saturated tanh stacks stop learning from about 300."""
-    exploding_normalised: float = 1e4
-    """Batch norm grows a gradient 1.2 times a layer whatever the init. Plain stacks bear that to about 50 layers."""
+    exploding_normalised: float = 2e3
+    """Batch norm grows a gradient 1.2 times a layer at any scale. Plain stacks bear that to about 40 layers."""
     exploding_residual: float = 1e7
     """Normalised residual networks start with growth in the thousands, and their skips carry them through it."""
     trained_allowance: float = 1e3
