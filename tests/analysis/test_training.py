@@ -32,3 +32,11 @@ def test_a_random_looking_matrix_among_trained_ones_is_in_doubt_unless_its_scale
     for gain, verdict in [(1, None), (500, False)]:
         weights = stack([1, gain, 1], _0=TRAINED, _2=TRAINED).weights
         assert [weight.trained for weight in weights.values()][:3] == [True, verdict, True]
+
+
+def test_a_weight_can_still_be_freed_after_it_was_measured():
+    """As FSDP frees a gathered weight."""
+    weight = torch.randn(32, 32)
+    row_correlation(weight)
+    weight.untyped_storage().resize_(0)
+    assert weight.untyped_storage().size() == 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from initwatch.dataflow import OddRows
@@ -80,7 +81,8 @@ def row_correlation(values: Tensor) -> tuple[float, int] | None:
 
 
 def _array(values: Tensor) -> np.ndarray:
-    return values.float().numpy(force=True)
+    """A copy: memory that NumPy has seen can never be resized, which FSDP does to a gathered weight."""
+    return values.detach().to("cpu", torch.float32, copy=True).numpy()
 
 
 def _sizes(rows: np.ndarray) -> np.ndarray:
