@@ -18,6 +18,8 @@ class Idling:
     """Of the model, in training mode and with gradients."""
     backward_passes: int = 0
     optimizer_steps: int = 0
+    predictions: int = 0
+    """Calls without gradients."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,10 @@ class HandUpdate:
 
     ratios: Mapping[str, float]
     """Each layer's change over its size."""
+    size: float
+    """The change's over the gradient's."""
     rate: float | None
-    """The learning rate, if the change was a multiple of the gradient. It is negative for a step uphill."""
+    """The same, if the change was a multiple of the gradient. It is negative for a step uphill."""
     keeps_gradients: bool
     """None of the gradients had been cleared or changed when the next pass began."""
 
@@ -72,6 +76,8 @@ class Modes:
 class Spread(NamedTuple):
     mean: float
     std: float
+    nonzero: float
+    """The share of the values."""
 
 
 class NormFit(NamedTuple):
@@ -109,6 +115,8 @@ class LoopFacts:
     handover: Handover = Handover()
     hand_update: HandUpdate | None = None
     """The one after the last detailed step."""
+    optimizers: int = 0
+    """How many different ones have stepped the model in detailed steps."""
     unmoved: tuple[str, ...] = ()
     """Sampled layers that have a gradient, and that are still as they began."""
     weight_growth: float | None = None

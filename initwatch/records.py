@@ -103,6 +103,7 @@ class OptimizerFacts:
     """Layers with trainable weights that no optimizer holds."""
     foreign_params_without_grad: int = 0
     """Parameters that an optimizer holds, that are not the model's and that get no gradient."""
+    holds_only_frozen: bool = False
     eps_underflows: bool = False
     without_gradients: tuple[str, ...] = ()
     """The layers of an optimizer that stepped with no gradient for any of its weights."""
@@ -116,7 +117,7 @@ class OptimizerFacts:
     planned_rate: float | None = None
     """The highest that a scheduler, if there is one, was built for."""
     momentum: float = 0.0
-    """Or Adam's first beta. This and the next are the largest among the parameter groups."""
+    """Or Adam's first beta. This and the next three are those of the largest parameter group."""
     epsilon: float = 0.0
     weight_decay: float = 0.0
     decouples_decay: bool = False

@@ -96,6 +96,9 @@ class Course:
         if record.loss_facts is not None and record.loss_facts.constant and self.count >= WINDOW:
             ratio, best = self.level / record.loss_facts.constant, self.best_over_constant
             self.best_over_constant = ratio if best is None else min(ratio, best)
+        update, schedule = record.loop.hand_update, self.schedule
+        if update is not None and not self.rates and (schedule.steps or update.rate) and self.count > schedule.steps:
+            schedule.add(update.size, self.count - schedule.steps)
 
     @property
     def is_steady(self) -> bool:

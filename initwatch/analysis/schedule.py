@@ -7,7 +7,7 @@ NEGLIGIBLE = 0.03
 
 
 class RateSchedule:
-    """Fed with every step's rate."""
+    """Fed with every step's rate or, for updates by hand, with that of the detailed steps."""
 
     def __init__(self) -> None:
         self.steps = self.changes = 0
@@ -15,12 +15,11 @@ class RateSchedule:
         """Up to the last step whose rate was not negligible."""
         self.working_rate = 0.0
         """The mean over those."""
+        self.latest = 0.0
         self._total = 0.0
-        self._latest: float | None = None
 
-    def add(self, rate: float) -> None:
-        self.steps += 1
-        self.changes += self._latest not in (None, rate)
-        self._total, self._latest = self._total + rate, rate
+    def add(self, rate: float, steps: int = 1) -> None:
+        self.changes += self.steps > 0 and rate != self.latest
+        self.steps, self._total, self.latest = self.steps + steps, self._total + rate * steps, rate
         if rate >= NEGLIGIBLE * self.working_rate:
             self.working_steps, self.working_rate = self.steps, self._total / self.steps

@@ -20,6 +20,7 @@ SGD_RATE, MOMENTUM_POWER = 0.07, 0.75
 ORDINARY_GRADIENTS = (0.05, 0.25)
 """Over their weights: the least for the steepest layer, and the most for the median one, that `SGD_RATE` suits."""
 FINE_TUNING = 0.05
+WITH_MOMENTUM, ROUNDING = 1.15, 1e-7
 LEAST_CHANGE, BLIND_CHANGE = 3.0, 10.0
 
 
@@ -41,29 +42,38 @@ def with_rate(finding: Finding, context: RuleContext) -> Finding:
     return replace(finding, evidence={**finding.evidence, KEY: rate}, advice=advised)
 
 
-def usual_rate(context: RuleContext) -> float | None:
+def usual_rate(context: RuleContext, *, lifts_small_gradients: bool = True) -> float | None:
     """The rate that suits such weights, first gradients and optimizer; None where that cannot be worked out."""
     facts, layers = context.first.optimizer, matrices(context)
-    if facts is not None and facts.family == "other":
+    family, momentum = (facts.family, facts.momentum) if facts else _as_the_updates_show(context)
+    if family == "other":
         rates = (ratio(digest.learning_rate, digest.update) for digest in context.opening)
         rate = next((ADAM_UPDATE * rate for rate in finite(rates) if rate), None)
     elif not layers:
         return None
-    elif facts is not None and facts.family == "adam":
+    elif family == "adam":
         rate = min(ADAM_UPDATE / math.sqrt(median(weight.fan_in for weight in layers)), HIGHEST_ADAM_RATE)
     else:
-        rate = SGD_RATE * max(1 - (facts.momentum if facts else 0.0), 0.01) ** MOMENTUM_POWER
+        rate = SGD_RATE * max(1 - momentum, 0.01) ** MOMENTUM_POWER
         if gradients := finite(_relative_gradient(context, weight) for weight in layers):
             least, most = ORDINARY_GRADIENTS
-            rate *= max(least / max(gradients), 1.0) * min(most / median(gradients), 1.0)
+            rate *= max(lifts_small_gradients * least / max(gradients), 1.0) * min(most / median(gradients), 1.0)
     is_trained = context.is_fresh and context.is_pretrained
-    return rate and rate * (FINE_TUNING if is_trained and facts is not None and facts.adaptive else 1.0)
+    return rate and rate * (FINE_TUNING if is_trained and family != "sgd" else 1.0)
 
 
 def matrices(context: RuleContext) -> list[Weight]:
     """The trainable ones, at the start."""
     weights = context.first_graph.weights.values() if context.first_graph else ()
     return [weight for weight in weights if weight.role in MATRIX_ROLES and weight.trainable and not weight.is_buffer]
+
+
+def _as_the_updates_show(context: RuleContext) -> tuple[str, float]:
+    """Adam's first update does not follow the gradient, and with momentum the second is not like the first."""
+    updates = [update for digest in context.opening if (update := digest.loop.hand_update)][:2]
+    if updates and updates[0].rate is None and max(updates[0].ratios.values(), default=0.0) > ROUNDING:
+        return "other", 0.0
+    return "sgd", 0.9 if len(updates) > 1 and updates[1].size > WITH_MOMENTUM * updates[0].size else 0.0
 
 
 def _relative_gradient(context: RuleContext, weight: Weight) -> float | None:

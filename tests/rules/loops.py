@@ -168,6 +168,16 @@ def only_goes_forward(watch):
         F.cross_entropy(model(x), y)  # source
 
 
+@mistake("no-update", "no_grad")
+def trained_under_no_grad(watch):
+    model, optimizer = start(watch)
+    for x, y in batches(5):
+        with torch.no_grad():
+            loss = F.cross_entropy(model(x), y)  # source
+        loss.requires_grad_().backward()
+        optimizer.step()
+
+
 @mistake("scaled-gradients", "GradScaler")
 def scaled_loss_with_a_plain_step(watch):
     (model, optimizer), scaler = start(watch, kind=SGD), torch.amp.GradScaler("cpu")
@@ -180,6 +190,28 @@ def scaled_loss_with_a_plain_step(watch):
 @mistake("gradient-ascent", "maximize")
 def optimizer_maximizes(watch):
     fit(*start(watch, maximize=True), 3)
+
+
+@mistake("optimizer-mismatch", "created for every step")
+def optimizer_made_for_every_step(watch):
+    model, _ = start(watch)
+    for _ in range(6):
+        fit(model, Adam(model.parameters()), 1)
+
+
+@mistake("optimizer-mismatch", "only frozen")
+def optimizer_made_before_the_trainable_layer(watch):
+    model = net().requires_grad_(False)
+    optimizer = Adam(model.parameters())
+    watch(model.append(nn.Linear(4, 4)), optimizer)
+    fit(model, optimizer, 1)
+
+
+@sound
+def optimizer_made_for_each_task(watch):
+    model, _ = start(watch)
+    for _ in range(10):
+        fit(model, Adam(model.parameters()), 2)
 
 
 @sound
@@ -335,7 +367,34 @@ def only_the_input_is_optimised(watch):
         descend([x], 10)
 
 
+@sound
+def trained_by_random_search(watch):
+    model, (x, y) = by_hand(watch), next(batches(1))
+    for _ in range(40):
+        before, change = F.cross_entropy(model(x), y), 0.1 * torch.randn(4, 32)
+        model[-1].weight.data += change
+        model[-1].weight.data -= change * (F.cross_entropy(model(x), y) > before)
+
+
+@sound
+def saliency_after_training(watch):
+    watch(model := net(drop(0.3)), None)
+    epochs(model, Adam(model.parameters()), 1, 20)
+    for x, _ in batches(90):
+        model(x.requires_grad_())[:, 0].sum().backward()
+        model.zero_grad()
+
+
 # Schedules.
+
+
+@mistake("schedule", "run out")
+def hand_decay_at_every_batch(watch):
+    model = by_hand(watch)
+    for index, (x, y) in enumerate(batches(60)):
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        descend(model.parameters(), 0.1 * 0.5**index)
 
 
 @mistake("schedule", "run out")
@@ -380,6 +439,20 @@ def warm_up_by_epochs(watch):
 def schedule_ends_at_zero(watch):
     model, optimizer = start(watch, lr=1e-3)
     fit(model, optimizer, 110, after_step=lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=60).step)
+
+
+@sound
+def real_rate_in_the_schedules_factor(watch):
+    model, optimizer = start(watch, net(drop(0.6), depth=3), lr=1.0)
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: 1e-5 * (step + 1))
+    fit(model, optimizer, 160, after_step=scheduler.step)
+
+
+@sound
+def second_phase_at_a_hundredth(watch):
+    model, optimizer = start(watch)
+    fit(model, optimizer, 15)
+    fit(model, Adam(model.parameters(), 3e-5), 90)
 
 
 # Eval mode in training.
@@ -448,6 +521,11 @@ def low_rate_beside_ordinary_clipping(watch):
     fit(model, optimizer, 40, lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0), weight=100)
 
 
+@mistake("learning-rate-low", "times below what suits")
+def rate_of_a_hundredth(watch):
+    fit(*start(watch, lr=2e-5), 151)
+
+
 @mistake("epsilon", "too large")
 def epsilon_with_the_wrong_sign(watch):
     fit(*start(watch, eps=1e8), 2)
@@ -511,6 +589,22 @@ def adam_undoes_tight_clipping(watch):
 @sound
 def high_rate_makes_up_for_epsilon(watch):
     fit(*start(watch, lr=0.3, eps=1.0), 151)
+
+
+@sound
+def decay_that_is_decoupled_or_on_a_few_weights(watch):
+    class Decoupled(torch.optim.Optimizer):
+        def __init__(self, parameters, **defaults):
+            super().__init__(parameters, defaults)
+
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.data.mul_(0.999).sub_(1e-3 * parameter.grad.sign())
+
+    fit(*start(watch, kind=Decoupled, lr=1e-3, weight_decay=1.0), 3)
+    *others, bias = (model := net()).parameters()
+    watch(model, optimizer := Adam([{"params": others}, {"params": [bias], "weight_decay": 1.0}]))
+    fit(model, optimizer, 3)
 
 
 # Evaluation.
@@ -596,3 +690,38 @@ def noisy_training_and_sorted_evaluation(watch):
         optimizer.step()
     with torch.no_grad():
         model.eval()(inputs[labels == 0])
+
+
+@sound
+def monte_carlo_dropout_in_one_batch(watch):
+    model, optimizer = start(watch, net(lambda: Noisy(lambda _, x: F.dropout(x, 0.5))))
+    epochs(model, optimizer, 1, change=lambda x: x.repeat(8, 1))
+
+
+@sound
+def pseudo_labels_after_a_warm_up(watch):
+    model, optimizer = start(watch, net(drop(0.5)))
+    fit(model, optimizer, 32)
+    for x, _ in batches(20):
+        with torch.no_grad():
+            model(x)
+        fit(model, optimizer, 1)
+
+
+@sound
+def training_inputs_are_mostly_masked(watch):
+    model, optimizer = start(watch)
+    for x, y in batches(20):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x * (torch.rand_like(x) < 0.12)), y).backward()
+        optimizer.step()
+    evaluate(model)
+
+
+@sound
+def sampler_comes_down_from_large_noise(watch):
+    model, optimizer = start(watch)
+    fit(model, optimizer, 20)
+    with torch.no_grad():
+        for level in torch.logspace(2, 0, 40):
+            model.eval()(level * torch.randn(32, 16))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,11 +24,12 @@ from initwatch.capture.model.taps import Leave
 from initwatch.capture.source import user_line
 from initwatch.capture.stats.readings import weight_gradients
 from initwatch.capture.stats.reducer import StatReducer, read
+from initwatch.capture.tensors import local_values
 from initwatch.loop_facts import Handover, Idling, LoopFacts, Spread
 
 IDLE_BATCHES = 30
 """That are thrown away, or that a whole run consists of, before the lack of any update counts."""
-LONGEST_ACCUMULATION = 2048
+LONGEST_ACCUMULATION, EMPTY_STEPS = 2048, 3
 SAMPLED_GRADIENTS = 4
 ALIKE = 1.02
 """Gradients that were all multiplied by one number agree on it this closely, even in 16 bits."""
@@ -43,7 +45,8 @@ class LoopWatch:
         self._lines: dict[str, str | None] = {}
         self._may_idle = True
         """No weight has changed yet, and nothing shows that the loop has another purpose."""
-        self._calls = self._passes = self._cleared = self._empty_steps = 0
+        self._calls = self._passes = self._cleared = self._empty_steps = self._predictions = 0
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._is_in_training_mode = False
         self._evaluated_at: int | None = None
         self._step: Step | None = None
@@ -63,6 +66,8 @@ class LoopWatch:
         if not step.plan.detailed:
             return
         self._turn_to(step)
+        if self._calls == 2 and not self._passes:  # the weights may be trained without gradients
+            self._motion.look()
         self._follows_forward = True
         if self._inputs is None:
             self._inputs, self._lines["forward"] = InputSummary((args, kwargs)), user_line()
@@ -74,6 +79,8 @@ class LoopWatch:
 
     def prediction_starts(self, step: Step, info: ModuleInfo, inputs: Any, *, is_compiled: bool) -> Leave | None:
         """A call without gradients."""
+        if self._may_idle and not self._calls and info is self._model_index.root:
+            self._predictions, self._lines["prediction"] = self._predictions + 1, user_line()
         if self._is_in_training_mode and not info.module.training and info in self._in_training_mode:
             self._is_in_training_mode, self._evaluated_at = False, step.number
         return self._evaluations.call_starts(step.number, info, inputs, is_compiled=is_compiled)
@@ -81,8 +88,7 @@ class LoopWatch:
     def backward_starts(self, *, trains: bool) -> None:
         self._passes += 1
         if trains and self._motion.awaits_update:
-            with compat.unobserved():
-                self._motion.before_next_backward()
+            self._motion.before_next_backward()
 
     def backward_ends(self, step: Step, made: BackwardPass) -> bool:
         """Says whether the loop has just been found to idle, and no step will make a record of that."""
@@ -91,8 +97,9 @@ class LoopWatch:
         self._turn_to(step)
         inputs, self._inputs, self._follows_forward = self._inputs, None, False
         # An attack, a saliency map or another network's training takes gradients through the model, and drops them.
+        first = made.calls_in_order()[:1]
         is_for_weights = made.accumulates and all(self._in_training_mode.values()) and not step.has_strangers
-        is_for_weights = is_for_weights and not any(t.requires_grad for call in made.calls for t in call.inputs())
+        is_for_weights = is_for_weights and not any(t.requires_grad for call in first for t in call.inputs())
         is_afresh = len(step.pending) == 1
         if is_afresh:
             self._kept_batches = set()
@@ -105,20 +112,24 @@ class LoopWatch:
         is_due = is_due and (self._cleared >= IDLE_BATCHES or step.passes_made >= LONGEST_ACCUMULATION)
         if step.passes_made == 1 or is_due:
             self._lines["backward"] = user_line()
-            with compat.unobserved():
-                self._motion.after_backward(is_by_hand=self._is_by_hand and made.accumulates)
+            self._motion.look(awaits_update=self._is_by_hand and made.accumulates)
         return is_due and self._notice_idling()
 
-    def optimizer_starts(self, step: Step, optimizer: Optimizer, *, is_own: bool) -> None:
+    def optimizer_starts(self, step: Step, optimizer: Optimizer, *, is_own: bool) -> bool:
+        """Says whether the loop has just been found to idle, and no step will make a record of that."""
         if not step.plan.detailed and not self._may_idle:
-            return
+            return False
         self._lines["step"] = user_line() if is_own else self._lines.get("step")
-        is_empty = is_own and not self._passes and all(parameter.grad is None for parameter in held([optimizer]))
-        self._empty_steps += is_empty and self._calls > 0
+        is_empty = self._may_idle and is_own and not (self._passes and self._step is not None)
+        is_empty = is_empty and all(parameter.grad is None for parameter in held([optimizer]))
+        self._empty_steps += is_empty and self._calls + self._predictions > 0
         self._may_idle &= is_empty
-        self._facts = replace(self._facts, idling=None)
+        is_new = is_own and optimizer not in self._optimizers
+        self._optimizers.add(optimizer)
+        self._facts = replace(self._facts, idling=None, optimizers=self._facts.optimizers + is_new)
         if is_own and self._step is step and step.pending and not self._is_by_hand and compat.backward_id() == -1:
             self._handovers.append(self._handover(step, optimizer))
+        return is_empty and self._step is None and self._empty_steps == EMPTY_STEPS and self._passes >= EMPTY_STEPS
 
     def finish(self) -> bool:
         """Says whether the loop has idled to its end."""
@@ -126,18 +137,20 @@ class LoopWatch:
         self._facts = replace(self._facts, has_finished=not has_raised)
         if not (self._may_idle and self._facts.has_finished and self._calls >= IDLE_BATCHES):
             return False
-        if not self._is_by_hand:
-            with compat.unobserved():
-                self._motion.after_backward(is_by_hand=False)
+        self._motion.look()
         return not 0 < self._passes < IDLE_BATCHES and self._notice_idling()
 
     def facts(self, step: Step, optimizers: Sequence[Optimizer]) -> LoopFacts:
         """For a record of `step`. What only a detailed step shows stands until the next."""
-        facts = replace(self._facts, hand_update=None, evaluation=self._evaluations.facts())
+        evaluation = self._evaluations.facts(math.inf if self._facts.has_finished else step.number)
+        facts = replace(self._facts, hand_update=None, evaluation=evaluation or self._facts.evaluation)
         if self._step is step and step.used:
-            unmoved, growth, has_moved = self._motion.since_start()
+            (unmoved, growth, has_moved), root = self._motion.since_start(), self._model_index.root
             update, self._may_idle = self._motion.take_update(), self._may_idle and not has_moved
-            in_eval_mode = (info for info, is_training in self._in_training_mode.items() if not is_training)
+            in_eval_mode = [info for info, is_training in self._in_training_mode.items() if not is_training]
+            in_eval_mode += [root] * (len(in_eval_mode) == len(self._in_training_mode) and not root.module.training)
+            # With no optimizer, a backward pass in eval mode may only be an analysis of the trained model.
+            is_trained = not self._is_by_hand or bool(update and update.size and facts.modes.switched_off)
             facts = replace(
                 facts,
                 idling=None,
@@ -145,14 +158,16 @@ class LoopWatch:
                 hand_update=update,
                 unmoved=unmoved,
                 weight_growth=growth,
-                modes=modes(self._model_index.modules.values(), in_eval_mode, self._evaluated_at),
+                modes=modes(
+                    self._model_index.modules.values(), in_eval_mode, self._evaluated_at if is_trained else None
+                ),
             )
             self._cleared += self._is_by_hand and self._motion.were_cleared
             is_long = self._passes >= (IDLE_BATCHES if self._cleared > 2 else LONGEST_ACCUMULATION)
             if self._may_idle and is_long and unmoved:
                 facts = replace(facts, idling=Idling(self._calls, self._passes))
-        elif self._empty_steps and not self._passes:
-            facts = replace(facts, idling=Idling(self._calls, 0, self._empty_steps))
+        elif self._empty_steps and self._may_idle:
+            facts = replace(facts, idling=Idling(self._calls, self._passes, self._empty_steps, self._predictions))
         scheduler = next(filter(None, map(call_sites.scheduler_lines.get, optimizers)), None)
         self._facts = replace(facts, lines=self._lines | {"scheduler": scheduler})
         return self._facts
@@ -187,7 +202,7 @@ class LoopWatch:
             return Handover(loss_scale=made.scale, bypasses_scaler=made.is_scaled and has_overflowed)
         factors = [math.sqrt(squares / then) for squares, then in pairs]
         factor = max(factors)
-        if factor == 0 and any(p.grad is not None and p.grad.any() for p in held([optimizer])):
+        if factor == 0 and any(p.grad is not None and local_values(p.grad).any() for p in held([optimizer])):
             return Handover()  # some were masked
         is_untouched = len(factors) > 1 and 0 < factor <= ALIKE * min(factors) and not step.has_strangers
         self._lines["clipping"] = call_sites.clipping_line

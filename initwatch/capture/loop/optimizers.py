@@ -8,12 +8,15 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from initwatch.capture import compat
 from initwatch.capture.model.index import ModelIndex, ModuleInfo
 from initwatch.records import OptimizerFacts
+
+ADD_DECAY = (optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad)
+"""They add the weight decay to the gradient. Most later optimizers do not."""
 
 
 def as_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -40,23 +43,25 @@ def facts(optimizers: Sequence[Optimizer], infos: Iterable[ModuleInfo], reached:
     trainable = ((info.name, [id(w) for w in info.weights() if w.requires_grad]) for info in infos)
     strangers = [parameter for parameter in held(optimizers) if id(parameter) not in ours]
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    is_plain = all(isinstance(optimizer, torch.optim.SGD | torch.optim.ASGD) for optimizer in optimizers)
+    is_plain = all(isinstance(optimizer, optim.SGD | optim.ASGD) for optimizer in optimizers)
     is_like_adam = all("eps" in group and ("betas" in group or "centered" in group) for group in groups)
-    is_decoupled = any(isinstance(optimizer, torch.optim.AdamW) for optimizer in optimizers)
+    sizes = ((sum(p.numel() for p in group["params"]), own, group) for own in optimizers for group in own.param_groups)
+    _, owner, main = max(sizes, key=lambda item: item[0])
     return OptimizerFacts(
         adaptive=not is_plain,
         learning_rate=_largest(groups, "lr"),
         family="sgd" if is_plain else "adam" if is_like_adam else "other",
         planned_rate=_largest(groups, "max_lr", "initial_lr"),
-        momentum=_largest(groups, "momentum", "betas") or 0.0,
-        epsilon=_largest(groups, "eps") or 0.0,
-        weight_decay=_largest(groups, "weight_decay") or 0.0,
-        decouples_decay=is_decoupled or any(group.get("decoupled_weight_decay") for group in groups),
+        momentum=_largest([main], "momentum", "betas") or 0.0,
+        epsilon=_largest([main], "eps") or 0.0,
+        weight_decay=_largest([main], "weight_decay") or 0.0,
+        decouples_decay=type(owner) not in ADD_DECAY or bool(main.get("decoupled_weight_decay")),
         count=len(optimizers),
         outside=tuple(name for name, weights in trainable if weights and holding.isdisjoint(weights)),
         foreign_params_without_grad=sum(p.requires_grad and p.grad is None and id(p) not in reached for p in strangers),
         foreign_shapes=frozenset(tuple(parameter.shape) for parameter in strangers),
         maximizes=any(group.get("maximize") for group in groups),
+        holds_only_frozen=not any(parameter.requires_grad for parameter in held(optimizers)),
         eps_underflows=any(map(_eps_underflows, groups)),
     )
 

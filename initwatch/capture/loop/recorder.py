@@ -208,7 +208,8 @@ class Recorder(process_hooks.Subscriber):
 
     def optimizer_starts(self, optimizer: Optimizer) -> None:
         is_own = self._turns.admit(optimizer)
-        self._loop.optimizer_starts(self.step, optimizer, is_own=is_own)
+        if self._loop.optimizer_starts(self.step, optimizer, is_own=is_own):
+            self._publish(self.step, None, detailed=False)
         if not is_own:
             self.step.has_strangers = True
         elif compat.backward_id() != -1:
@@ -249,7 +250,8 @@ class Recorder(process_hooks.Subscriber):
             if is_cleared or (backward.accumulates and not last.accumulates):
                 step.drop_pending()
         if step.plan.detailed and self._ending is not Ending.BACKWARD:
-            self._measuring().found_clear.update(o for o in owners if self._sentinels.are_clear([o], may_wait=True))
+            was_clear = self._measuring().was_clear
+            was_clear |= {o: was_clear.get(o) or self._sentinels.are_clear([o], may_wait=True) for o in owners}
 
     def _owners(self) -> Sequence[Optimizer | None]:
         return self._turns.own if self._turns.own and self._ending is not Ending.BACKWARD else [None]

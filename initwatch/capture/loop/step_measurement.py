@@ -29,8 +29,8 @@ class StepMeasurement:
 
     def __init__(self, step: Step, model_index: ModelIndex, reducer: StatReducer) -> None:
         self.summary: Summary | None = None
-        self.found_clear: set[Optimizer] = set()
-        """Those whose gradients were clear when one of the step's passes began."""
+        self.was_clear: dict[Optimizer, bool] = {}
+        """Whether its gradients were clear when one of the step's passes began. A new one is not known by then."""
         self._step, self._model_index, self._reducer = step, model_index, reducer
         self._updates = Updates(reducer)
         self._traced: BackwardPass | None = None
@@ -70,7 +70,7 @@ class StepMeasurement:
         with unobserved():
             if step.updates_in_backward or not step.used[-1].accumulates:  # then `.grad` is only filled now
                 step.latest_squares |= weight_gradients(self._reducer, [info for info, _ in own])
-            elif step.plan.detailed and optimizer not in self.found_clear:
+            elif step.plan.detailed and not self.was_clear.get(optimizer, True):
                 self._is_piled = True
             step.keep_gradients_of(weight for _, weight in own)
             if step.plan.detailed:

@@ -9,7 +9,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from initwatch.capture import compat
 from initwatch.capture.model.index import ModelIndex
 from initwatch.capture.tensors import in_memory_order, is_readable, local_values
 from initwatch.loop_facts import HandUpdate
@@ -50,11 +52,12 @@ class WeightMotion:
         self._latest: _Sample | None = None
         self._around_update: tuple[_Sample, _Sample] | None = None
 
-    def after_backward(self, *, is_by_hand: bool) -> None:
+    def look(self, *, awaits_update: bool = False) -> None:
+        """With `awaits_update`, a backward pass has just ended, and the next look is before the next one."""
         self._latest = latest = self._sample()
         if self._first is None or latest is None or latest.lengths != self._first.lengths:
             self._first = latest
-        self.awaits_update = is_by_hand
+        self.awaits_update = awaits_update
 
     def before_next_backward(self) -> None:
         before, after, self.awaits_update = self._latest, self._sample(), False
@@ -77,16 +80,21 @@ class WeightMotion:
         before, after = (sample.by_layer() for sample in samples)
         (old, gradient), (new, later_gradient) = (np.concatenate(list(part.values()), 1) for part in (before, after))
         self.were_cleared = bool(gradient.any() and not later_gradient.any())
-        if not (np.isfinite(old + gradient + new).all() and _norm(change := new - old)):
+        if not (np.isfinite(old + gradient + new).all() and gradient.any()):
             return None
-        along, size = -float(change @ gradient), _norm(gradient)
-        rate = float(f"{along / size / size:.2g}") if abs(along) > ALONG_GRADIENT * _norm(change) * size else None
+        if not (self.were_cleared or (new != old).any()):  # the gradients are being accumulated
+            return None
+        along, change, slope = float((old - new) @ gradient), _norm(new - old), _norm(gradient)
+        rate = float(f"{along / slope / slope:.2g}") if abs(along) > ALONG_GRADIENT * change * slope else None
         ratios = {n: _norm(after[n][0] - own[0]) / _norm(own[0]) for n, own in before.items() if _norm(own[0])}
-        return HandUpdate(ratios, rate, keeps_gradients=bool(size) and np.array_equal(gradient, later_gradient))
+        return HandUpdate(ratios, change / slope, rate, keeps_gradients=np.array_equal(gradient, later_gradient))
 
+    @compat.unobserved()
     def _sample(self) -> _Sample | None:
         layers = [info for info in self._model_index.selected if info.slots]
-        trainable = [(info.name, w) for info in layers for w in info.weights()[:1] if w.requires_grad]
+        trainable = [
+            (info.name, w) for info in layers for w in info.weights()[:1] if w.requires_grad and not is_lazy(w)
+        ]
         runs = {}
         for name, weight in evenly(trainable, SAMPLED_LAYERS):
             if is_readable(values := local_values(weight)):

@@ -16,7 +16,7 @@ SAME_STEPS = Advice(
     "match-preprocessing", "Scale and standardise the evaluation data exactly as the training data, and only once."
 )
 BEYOND_TRAINING = 2.0
-"""Times the largest distance between two training batches, which a curriculum or a noise schedule makes large."""
+"""Times the largest distance between two batches of one kind, which a curriculum or a noise schedule makes large."""
 
 
 def check(context: RuleContext) -> Finding | None:
@@ -27,7 +27,7 @@ def check(context: RuleContext) -> Finding | None:
     if not all(0 < spread.std < math.inf for spread in (*seen.inputs, *seen.training_inputs)):
         return None
     nearest = min(_distance(given, usual) for given in seen.inputs for usual in seen.training_inputs)
-    variety = max(_distance(*pair) for pair in combinations(seen.training_inputs, 2))
+    variety = max(_distance(*pair) for own in (seen.inputs, seen.training_inputs) for pair in combinations(own, 2))
     if nearest < max(context.limits.evaluation_inputs, BEYOND_TRAINING * variety):
         return None
     given, usual = seen.inputs[0], seen.training_inputs[-1]
@@ -50,7 +50,15 @@ def check(context: RuleContext) -> Finding | None:
 
 
 def _distance(one: Spread, other: Spread) -> float:
-    return abs(math.log(one.std / other.std)) + abs(one.mean - other.mean) / max(one.std, other.std)
+    """Masking and padding add zeros, so the two must differ, half as much, without those as well."""
+    pairs = (one, other), (_without_zeros(one), _without_zeros(other))
+    whole, rest = (abs(math.log(a.std / b.std)) + abs(a.mean - b.mean) / max(a.std, b.std) for a, b in pairs)
+    return min(whole, 2 * rest)
+
+
+def _without_zeros(spread: Spread) -> Spread:
+    mean, square = spread.mean / spread.nonzero, (spread.std**2 + spread.mean**2) / spread.nonzero
+    return Spread(mean, math.sqrt(max(square - mean * mean, 1e-4 * square)), 1.0)  # bits have no spread left
 
 
 RULES = (Rule("evaluation-inputs", check, "recorded", Rank.LOOP + 51, leads_to=(), explains=("running-statistics",)),)

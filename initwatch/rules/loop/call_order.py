@@ -18,6 +18,7 @@ IN_PLACE = Advice(
     "Step an optimizer, or change each parameter in place before zero_grad(). `p = p - ...` changes nothing.",
     "with torch.no_grad():\n    for p in model.parameters():\n        p -= learning_rate * p.grad\nmodel.zero_grad()",
 )
+TRACK = Advice("reconnect-graph", "Take the training call out of that block, and leave the loss's requires_grad alone.")
 ACCUMULATE = Advice(
     "fix-loop",
     "Call optimizer.step() after every batch. To accumulate gradients, call zero_grad() only after the step.",
@@ -34,7 +35,10 @@ def idles(context: RuleContext) -> Finding | None:
         return None
     calls, passes, steps = loop.idling.calls, loop.idling.backward_passes, loop.idling.optimizer_steps
     advice, place = ORDER, "backward" if passes else "step" if steps else "forward"
-    if steps and not passes:
+    if loop.idling.predictions and not calls and passes:
+        advice, place = TRACK, "prediction"
+        what = "the model only runs under no_grad() or inference_mode(), so it has no graph and gets no gradient."
+    elif steps and not passes:
         what = f"backward() is never called. The optimizer has stepped {steps} times, with no gradient to follow."
     elif not passes:
         what = f"the model has run {calls:,} times in training mode, with no backward() and no optimizer.step()."
@@ -61,7 +65,7 @@ def idles(context: RuleContext) -> Finding | None:
 def leaves_layers_out(context: RuleContext) -> Finding | None:
     """Training only a part is common. With an optimizer, `plateau` tells of it."""
     loop = context.record.loop
-    if not loop.unmoved or loop.hand_update is None:
+    if not loop.unmoved or loop.hand_update is None or not loop.hand_update.size:
         return None
     message = f"No update: the weights of {layers_listed(loop.unmoved)} get a gradient, but are never updated."
     source = loop.lines.get("backward")
@@ -77,6 +81,8 @@ def clears_before_step(context: RuleContext) -> Finding | None:
     if loop.handover.follows_forward:
         message += ". The order is wrong: step() comes before the batch's own backward()"
     message += ", so the step learns nothing."
+    if loop.lines.get("clipping"):
+        message += " Clipping to a limit of 0 does the same."
     return Finding("lost-gradients", "error", "code", message, advice=(ORDER,), source=loop.lines.get("step"))
 
 

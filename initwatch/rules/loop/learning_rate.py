@@ -5,6 +5,7 @@ from __future__ import annotations
 from initwatch.findings import Finding
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import LOWER_RATE, RAISE_RATE, number
+from initwatch.rules.rate_advice import usual_rate
 from initwatch.rules.rule import Rank, Rule
 from initwatch.rules.thresholds import LEARNT_GRADIENT
 
@@ -32,7 +33,7 @@ def too_low(context: RuleContext) -> Finding | None:
         limit *= limits.hindsight
     if now.step - context.first.step < limits.patience or now.largest_update_ratio is None or largest >= limit:
         return None
-    if context.is_warming_up or context.is_solved or not context.is_fresh:
+    if context.record.loop.idling or context.is_warming_up or context.is_solved or not context.is_fresh:
         return None
     message = (
         f"Learning rate too low: no step has changed any layer by more than {number(largest)} of its size, at a "
@@ -40,6 +41,20 @@ def too_low(context: RuleContext) -> Finding | None:
     )
     evidence = {"largest_update_ratio": largest, "learning_rate": now.learning_rate or 0.0}
     return Finding("learning-rate-low", "warning", "learning-rate", message, evidence=evidence, advice=(RAISE_RATE,))
+
+
+def far_below_usual(context: RuleContext) -> Finding | None:
+    """Small gradients are no reason: they may be the start's fault."""
+    rate, usual = context.peak_rate, usual_rate(context, lifts_small_gradients=False)
+    if not (rate and usual) or usual / rate < context.limits.low_rate or context.is_warming_up:
+        return None
+    message = (
+        f"Learning rate too low: the loss barely falls at a rate of {number(rate)}, which is {number(usual / rate)} "
+        "times below what suits such a model and optimizer."
+    )
+    evidence = {"largest_update_ratio": context.peak_update_ratio, "learning_rate": rate}
+    finding = Finding("learning-rate-low", "warning", "learning-rate", message, evidence=evidence, advice=(RAISE_RATE,))
+    return finding if context.is_stalled else None
 
 
 def _has_learnt(context: RuleContext) -> bool:
@@ -53,4 +68,5 @@ def _has_learnt(context: RuleContext) -> bool:
 RULES = (
     Rule("learning-rate-high", too_high, "later", Rank.SYMPTOM + 40, symptom_of="blow-up"),
     Rule("learning-rate-low", too_low, "later", Rank.SYMPTOM + 60, symptom_of="stall", leads_to=("stall",)),
+    Rule("learning-rate-low", far_below_usual, "suspect", Rank.SUSPECT + 89, leads_to=("stall",)),
 )

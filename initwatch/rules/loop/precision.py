@@ -15,17 +15,19 @@ WIDEN = Advice(
 
 
 def check(context: RuleContext) -> Finding | None:
-    facts = context.record.optimizer
+    facts, source = context.record.optimizer, context.record.loop.lines.get("step")
     if facts is not None and facts.eps_underflows:
         message = "Precision too low: the optimizer's epsilon is zero in float16, so a small gradient divides by zero."
-        return Finding("precision", "error", "code", message, advice=(WIDEN,))
+        return Finding("precision", "error", "code", message, advice=(WIDEN,), source=source)
     # Only if it has always been so: a decaying learning rate ends there too, with its work done.
     lost = [digest.rounded_away or 0.0 for digest in (*context.opening, *context.recent) if digest.learning_rate]
     is_early = len(context.recent) <= SETTLING_RECORDS
     if is_early or min(lost, default=0.0) <= context.limits.rounded_away or context.is_warming_up:
         return None
     message = f"Precision too low: rounding to 16 bits undoes the update of {lost[-1]:.0%} of the weights."
-    return Finding("precision", "warning", "code", message, evidence={"rounded_away": lost[-1]}, advice=(WIDEN,))
+    return Finding(
+        "precision", "warning", "code", message, evidence={"rounded_away": lost[-1]}, advice=(WIDEN,), source=source
+    )
 
 
 RULES = (Rule("precision", check, "detailed", Rank.MISTAKE + 70),)

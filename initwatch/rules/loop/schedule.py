@@ -5,6 +5,7 @@ from __future__ import annotations
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import number
+from initwatch.rules.rate_advice import usual_rate
 from initwatch.rules.rule import Rank, Rule
 
 COUNT_STEPS = Advice(
@@ -12,6 +13,9 @@ COUNT_STEPS = Advice(
     "Call scheduler.step() in the unit that the schedule's lengths are in, batches or epochs, and check those lengths "
     "against the run's. ReduceLROnPlateau takes a validation result once an epoch, and its mode must fit that.",
 )
+FALLING, FINE_TUNING = 0.1, 1e-3
+FAR_BELOW = 0.2
+"""Of the usual rate. Some schedules take a base rate of 1, and put the real one in their factor."""
 RARELY = 0.2
 """Of the steps. A warm-up that is stepped as it should be changes the rate in each."""
 
@@ -22,12 +26,15 @@ def has_run_out(context: RuleContext) -> Finding | None:
     idle = schedule.steps - schedule.working_steps
     if idle < max(limits.spent_schedule * schedule.working_steps, limits.patience):
         return None
-    if course.level < limits.unfinished * course.untrained if course.is_measure else course.rates[-1] > 0:
+    is_unfinished = course.level > limits.unfinished * course.untrained and course.fall() < FALLING * course.level
+    # A single drop to a rate that still works begins a phase of fine-tuning.
+    is_phase = schedule.changes == 1 and schedule.latest > FINE_TUNING * schedule.working_rate
+    if is_phase or not (is_unfinished if course.is_measure else schedule.latest == 0):
         return None
     step = course.step - idle + 1
     message = (
-        f"The schedule has run out: the learning rate has decayed from {number(course.peak_rate)} to "
-        f"{number(course.rates[-1])}. It has been negligible since step {step:,}, for {idle / schedule.steps:.0%} of "
+        f"The schedule has run out: the learning rate has decayed from {number(context.peak_rate)} to "
+        f"{number(schedule.latest)}. It has been negligible since step {step:,}, for {idle / schedule.steps:.0%} of "
         f"the run, and the loss is still {number(course.level)}. The scheduler may be stepped too often."
     )
     return _finding(context, message, step)
@@ -42,7 +49,8 @@ def never_began(context: RuleContext) -> Finding | None:
     if course.peak_rate == 0:
         is_due = steps >= (limits.patience if has_finished else limits.plateau_steps)
     else:
-        is_due = context.has_learnt_little and (has_finished or changes < RARELY * steps)
+        is_low = course.peak_rate < FAR_BELOW * (usual_rate(context) or 0.0) and course.rates[-1] == course.peak_rate
+        is_due = is_low and context.has_learnt_little and (has_finished or changes < RARELY * steps)
     if not is_due or facts.planned_rate is None:
         return None
     if not changes:
@@ -59,9 +67,9 @@ def never_began(context: RuleContext) -> Finding | None:
 
 
 def _finding(context: RuleContext, message: str, step: int) -> Finding:
-    evidence = {"learning_rate": context.course.rates[-1], "highest_learning_rate": context.course.peak_rate}
+    evidence = {"learning_rate": context.course.schedule.latest, "highest_learning_rate": context.peak_rate}
     lines = context.record.loop.lines
-    source = lines.get("scheduler") or lines.get("step")
+    source = lines.get("scheduler") or lines.get("step") or lines.get("backward")
     return Finding(
         "schedule",
         "warning",

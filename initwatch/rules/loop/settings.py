@@ -60,15 +60,17 @@ def clipping(context: RuleContext) -> Finding | None:
     return Finding("clipping", "warning", "code", message, evidence=evidence, advice=(CLIP_LESS,), source=source)
 
 
-def large_epsilon(context: RuleContext, margin: float = 1.0) -> Finding | None:
+def large_epsilon(context: RuleContext) -> Finding | None:
     facts, damping = context.optimizer, _damping(context, context.record)
-    if facts is None or facts.epsilon <= USUAL_EPSILON or not _is_to_blame(context, damping / margin):
+    if facts is None or facts.epsilon <= USUAL_EPSILON or not _is_to_blame(context, damping):
         return None
     return _epsilon_finding(context, f"Epsilon too large: the optimizer's eps of {number(facts.epsilon)} is", damping)
 
 
 def huge_epsilon(context: RuleContext) -> Finding | None:
-    return large_epsilon(context, CERTAIN) if context.first is context.record and context.record.loss else None
+    """Even for the steepest layer, as gates that start at zero keep the others' gradients small for a while."""
+    least = min(_dampings(context, context.record), default=1.0)
+    return large_epsilon(context) if context.record.loss and _is_to_blame(context, least / CERTAIN) else None
 
 
 def sunk_gradients(context: RuleContext) -> Finding | None:
@@ -144,7 +146,12 @@ def momentum(context: RuleContext) -> Finding | None:
 
 
 def endless_momentum(context: RuleContext) -> Finding | None:
-    return momentum(context) if context.optimizer and context.optimizer.momentum >= 1 else None
+    """A low rate can make up for a momentum that is just under 1."""
+    facts = context.optimizer
+    if facts is None or facts.momentum < context.limits.momentum:
+        return None
+    is_too_fast = facts.family == "sgd" and context.peak_rate > CERTAIN * (usual_rate(context) or math.inf)
+    return momentum(context) if facts.momentum >= 1 or is_too_fast else None
 
 
 def _is_to_blame(context: RuleContext, slowing: float) -> bool:

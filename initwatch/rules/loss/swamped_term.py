@@ -63,7 +63,11 @@ def _by_penalty(context: RuleContext, factor: float) -> Finding | None:
     error = sum(term.value for term in terms if term.is_supervised)
     if penalty is None or not penalty.value > factor * error > 0:
         return None
-    name = "the regularisation penalty on the weights" if penalty.node is penalty.total else "a penalty, such as a KL term,"
+    name = (
+        "the regularisation penalty on the weights"
+        if penalty.node is penalty.total
+        else "a penalty, such as a KL term,"
+    )
     return _finding(name, penalty, "the error on the targets", error)
 
 

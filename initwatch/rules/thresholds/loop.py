@@ -13,6 +13,8 @@ class LoopThresholds:
     """The largest layer's change over its weight. From scratch, it takes 30,000 such steps to change a weight."""
     small_update_trained: float = 1e-7
     """Fine-tuning moves weights by 1e-5 a step. Below 1e-7 float32 rounds the step away."""
+    low_rate: float = 30.0
+    """Times below the suggested rate. Careful recipes are up to ten times below it."""
     rounded_away: float = 0.9
     """Of the weights with a gradient. Pure bfloat16 that loses more than this barely moves."""
     little_learnt: float = 0.5
