@@ -218,7 +218,7 @@ class StepRecord:
     attention: Mapping[str, float] = field(default_factory=dict)
     """The largest attention score of a sample, by layer. Measured in some detailed steps."""
     batches: tuple[BatchSample, ...] = ()
-    """Of the run's first few detailed steps."""
+    """Of some of the run's first steps."""
     direction_spread: float | None = None
     """Where the loss sees only the direction of each output: how much that differs between samples, from 0 to 1."""
     stoppage: Stoppage | None = None

@@ -171,3 +171,11 @@ def test_updates_by_hand_may_climb_a_score(rate, rules):
                 for parameter in model.parameters():
                     parameter += rate * parameter.grad
     assert [finding.rule for finding in alarms(watcher.findings)][:1] == rules
+
+
+def test_labels_that_are_mostly_noise_still_belong_to_their_inputs():
+    def noisy(_):
+        x = torch.randn(64, 4)
+        return x, x.argmax(1).where(torch.rand(64) < 0.3, torch.randint(4, (64,)))
+
+    assert "unrelated-targets" not in [f.rule for f in findings_of(mlp(4, inputs=4), F.cross_entropy, noisy, 210)]

@@ -51,8 +51,8 @@ class Publisher:
             has_jumped = self.flight_recorder.see(step.number, step.loss, step.worst_loss, step.worst_calls)
             if step.plan.detailed:
                 self.flight_recorder.note_inputs(step.worst_calls)
-                inputs = [tensor for call in step.worst_calls[:1] for tensor in call.inputs()]
-                self._batches.add(inputs, step.worst_loss.targets if step.worst_loss else None)
+            if step.worst_calls and step.worst_loss:
+                self._batches.see(step.worst_calls[0].inputs, step.worst_loss.targets, may_wait=step.plan.detailed)
             if step.losses and not has_jumped:  # an outlier would spoil what is usual
                 self.targets.add(step.losses[-1])
 

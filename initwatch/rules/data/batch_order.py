@@ -9,7 +9,7 @@ from initwatch.records import BatchSample
 from initwatch.rules.context import RuleContext
 from initwatch.rules.rule import Rank, Rule
 
-FEWEST_BATCHES, FEWEST_SAMPLES = 6, 8
+FEWEST_BATCHES, FEWEST_SAMPLES = 8, 8
 SLICE_SHARE, LARGEST_BATCH = 0.25, 256
 """A whole small data set is rightly given at every step, so a batch must look like a part of something larger."""
 FEWEST_OTHERS = 6
@@ -48,6 +48,8 @@ def sorted_by_target(context: RuleContext) -> Finding | None:
         return None
     pooled = np.concatenate(targets)
     are_classes = pooled.dtype.kind == "i" or bool(np.isin(pooled, (0, 1)).all())
+    if not (are_classes or context.course.is_measure):  # the targets of a value function drift as it learns
+        return None
     spread = _impurity if are_classes else _variance
     overall = spread(pooled)
     if not overall > (2 * FEWEST_OTHERS / len(pooled) if are_classes else 0.0):

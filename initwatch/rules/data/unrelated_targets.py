@@ -11,10 +11,12 @@ from initwatch.rules.context import RuleContext
 from initwatch.rules.mistakes import levels_off_above
 from initwatch.rules.rule import Rank, Rule
 
-FEWEST_SAMPLES = 200
+FEWEST_SAMPLES, MOST_SAMPLES = 200, 1024
+NEIGHBOURS = 8
+"""With fewer, a weak relation, as under labels that are mostly noise, passes for none."""
 CLOSE_NEIGHBOURS = 0.3
-"""Their squared distance over that of any two inputs. In many dimensions all are far apart, and show nothing."""
-BY_CHANCE = 2.5
+"""The nearest one's squared distance over that of any two inputs. In many dimensions all are far apart, and show nothing."""
+BY_CHANCE = 3.0
 """Standard errors."""
 MEMORISED = 0.8
 """Of an untrained model's loss. Learning a small set of wrong labels by heart takes it below that only slowly."""
@@ -31,7 +33,7 @@ def after_stall(context: RuleContext) -> Finding | None:
     pairs = [(x, y) for x, y in pairs if (x.shape[1], y.shape[1]) == (pairs[0][0].shape[1], pairs[0][1].shape[1])]
     if sum(len(x) for x, _ in pairs) < FEWEST_SAMPLES:
         return None
-    inputs, targets = (np.concatenate(part) for part in zip(*pairs, strict=True))
+    inputs, targets = (np.concatenate(part)[:MOST_SAMPLES] for part in zip(*pairs, strict=True))
     neighbours = _neighbours(inputs.astype(np.float64)) if np.isfinite(inputs).all() else None
     if neighbours is None or not (score := _agreement(targets, neighbours)) < BY_CHANCE:
         return None
@@ -48,13 +50,16 @@ def while_memorising(context: RuleContext) -> Finding | None:
 
 
 def _neighbours(inputs: np.ndarray) -> np.ndarray | None:
-    """Each sample's nearest other one, if those are near enough to tell anything."""
+    """Each sample's nearest others, if those are near enough to tell anything."""
+    if len(np.unique(inputs)) <= 2:  # one bit can change any answer
+        return None
     scaled = (inputs - inputs.mean(0)) / np.maximum(np.ptp(inputs, axis=0), 1e-30)
     lengths = np.square(scaled).sum(1)
     distances = lengths[:, None] + lengths - 2 * scaled @ scaled.T
     usual = distances.mean()
     distances[distances <= 1e-9 * usual] = np.inf  # the sample itself, perhaps drawn twice
-    return distances.argmin(1) if np.median(distances.min(1)) < CLOSE_NEIGHBOURS * usual else None
+    nearest = distances.argpartition(NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
+    return nearest if np.median(distances.min(1)) < CLOSE_NEIGHBOURS * usual else None
 
 
 def _agreement(targets: np.ndarray, neighbours: np.ndarray) -> float:
@@ -63,7 +68,7 @@ def _agreement(targets: np.ndarray, neighbours: np.ndarray) -> float:
     if targets.dtype.kind == "i":
         values = (targets[:, :1] == np.unique(targets[:, 0])).astype(np.float64)
     centred = values - values.mean(0)
-    products = (centred * centred[neighbours]).sum(1)
+    products = (centred * centred[neighbours].mean(1)).sum(1)
     # Many pairs are each other's neighbours, and so are counted twice.
     error = products.std() * math.sqrt(2 / len(products))
     return float(products.mean() / error) if error > 0 else math.inf
