@@ -252,6 +252,8 @@ class Node:
     gradient_signs: GradientSigns | None = None
     """At the logits of a `LOGISTIC` operation, or at a recurrent layer's output sequence."""
     channels_first: bool | None = None
+    units: tuple[int, int] | None = None
+    """Of a gate that reads a slice of a fused projection: the range of units in that slice."""
     stacked_layers: int = 1
     """Of a fused recurrent module."""
     source: str | None = None

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from initwatch.analysis.graph import LOOK_AHEAD, PASS_THROUGH, Graph
 from initwatch.dataflow import WEIGHTED_KINDS, Node, Weight
 
 GATE_ACTIVATIONS = frozenset({"sigmoid", "hardsigmoid", "softplus"})
+
+
+class Bias(NamedTuple):
+    weight: Weight
+    rows: tuple[int, int] | None
 
 
 @dataclass(frozen=True)
@@ -40,17 +47,20 @@ def carries(graph: Graph) -> list[Carry]:
     return list(found.values())
 
 
-def bias_of(graph: Graph, gate: Node) -> Weight | None:
-    """The vector that is added just before the activation `gate`, if all of it goes there."""
+def bias_of(graph: Graph, gate: Node) -> Bias | None:
+    """The vector that is added just before the activation `gate`, with the part of it that goes there."""
     source = gate
     for _ in range(LOOK_AHEAD):
-        if not source.inputs or source.kind in WEIGHTED_KINDS:
+        sources = [graph.nodes[index] for index in source.inputs if source.kind not in WEIGHTED_KINDS]
+        if not sources or any((node.constant or 1) < 0 for node in sources):
             break
-        sources = [graph.nodes[index] for index in source.inputs]
-        if any(node.size != gate.size or (node.constant or 1) < 0 for node in sources):
-            break
-        if biases := [weight for node in sources for weight in graph.weights_of(node, ["bias", "shift"])]:
-            return biases[0]
+        for node in sources:
+            for weight in graph.weights_of(node, ["bias", "shift"]):
+                length = math.prod(weight.shape)
+                if gate.units and weight.shape == (length,) and gate.units[0] < gate.units[1] <= length:
+                    return Bias(weight, gate.units)
+                is_whole = node.size == gate.size or weight.role == "shift"
+                return Bias(weight, None) if is_whole and not gate.units else None
         source = sources[0]
     return None
 
@@ -74,11 +84,25 @@ def downstream(graph: Graph, node: Node) -> Iterator[Node]:
         ]
 
 
+def _gated_step(graph: Graph, *operands: Node) -> tuple[Node, Node] | None:
+    """The sigmoid and the old value in `old + sigmoid * (new - old)`."""
+    old, product = sorted(operands, key=lambda node: node.index)
+    factors = {graph.nodes[index].operation: graph.nodes[index] for index in product.inputs}
+    is_step = (
+        product.operation == "mul"
+        and factors.keys() == {"sigmoid", "sub"}
+        and factors["sub"].inputs[1:] == (old.index,)
+    )
+    return (factors["sigmoid"], old) if is_step else None
+
+
 def _gated_terms(graph: Graph, total: Node) -> Iterator[tuple[Carry, Node]]:
     operands = [graph.nodes[index] for index in total.inputs]
     if total.operation == "lerp" and len(operands) == 3 and operands[2].operation == "sigmoid":
         yield Carry(total, operands[2], is_complement=True), operands[0]
         yield Carry(total, operands[2], is_complement=False), operands[1]
+    elif total.operation == "add" and len(operands) == 2 and (step := _gated_step(graph, *operands)):
+        yield Carry(total, step[0], is_complement=True), step[1]
     # With one term not gated, it is a residual block, which keeps all of its input.
     elif total.operation == "add" and len(operands) == 2 and all(n.operation == "mul" for n in operands):
         for product in operands:

@@ -31,6 +31,8 @@ class Stage:
     end: Node
     nodes: tuple[Node, ...]
     """Those after `start`, up to and with `end`."""
+    has_side_exit: bool = False
+    """A gradient also comes into it from another output, such as a second head."""
 
     @cached_property
     def weighted(self) -> list[Node]:
@@ -64,7 +66,8 @@ class Stage:
 
     @property
     def backward_gain(self) -> float | None:
-        return ratio(self.start.grad_norm, self.end.grad_norm)
+        gain = ratio(self.start.grad_norm, self.end.grad_norm)
+        return min(gain, 1.0) if gain and self.has_side_exit else gain
 
 
 @dataclass(frozen=True)
@@ -320,7 +323,9 @@ class Graph:
                 last_cut = position  # no edge passes over it
             reach = max([reach, *(on_path.get(below.index, 0) for below in self.consumers[node.index])])
         ends = [*boundaries[1:], len(path) - 1]
-        return [Stage(path[a], path[b], tuple(path[a + 1 : b + 1])) for a, b in zip(boundaries, ends, strict=False)]
+        exits = [any(c.grad_norm and c.index not in self.above_end for c in self.consumers[n.index]) for n in path]
+        spans = zip(boundaries, ends, strict=False)
+        return [Stage(path[a], path[b], tuple(path[a + 1 : b + 1]), any(exits[a:b])) for a, b in spans]
 
     def _has_weights(self, path: list[Node], after: int, until: int) -> bool:
         return self.depth[path[until].index] > self.depth[path[after].index]

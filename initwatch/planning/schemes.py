@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from initwatch.analysis.gates import is_gate
+from initwatch.analysis.gates import Carry, bias_of, is_gate
 from initwatch.analysis.graph import Graph
 from initwatch.dataflow import DRAWN_ROLES, MATRIX_ROLES, Node, Weight
 from initwatch.planning.edits import Edit, filled, normal, rounded
@@ -31,6 +31,13 @@ FEWEST_TO_CENTRE = 8
 SIGMOID_SLOPE = 0.25
 LARGEST_GATE_BIAS, LARGEST_HEAD_BIAS = 10, 1e6
 """Beyond these, a bias is no longer taken for a forget gate's, a class prior or the targets' mean."""
+
+
+def carrying(graph: Graph, carry: Carry, size: float) -> list[Edit]:
+    """Give a gate a bias of `size` towards keeping the earlier value. Nothing if its bias cannot be found."""
+    bias = bias_of(graph, carry.sigmoid)
+    value = -size if carry.is_complement else size
+    return [replace(filled(bias.weight, value, "reset-bias"), rows=bias.rows)] if bias else []
 
 
 def tied_std(width: int) -> float:

@@ -58,3 +58,11 @@ def test_parallel_branches_are_excused_only_part_of_their_fading(depth, left):
     net.dense("head", net.sum(*ends, signal=1e-8), signal=1e-8)
     chain = gains.Chain.of(net.graph().trunks[0], gains.forward)
     assert chain.total == pytest.approx(1e-8) and chain.without_weakest == pytest.approx(left)
+
+
+def test_a_gradient_from_a_second_head_is_not_taken_for_growth():
+    net = Sketch()
+    features = net.relu(net.dense("body", net.x))
+    net.dense("busy head", features)
+    net.dense("idle head", features, grad_norm=1e-5)
+    assert gains.Chain.of(net.graph().trunks[0], gains.backward).total == 1

@@ -120,3 +120,28 @@ def test_the_first_loss_that_is_quoted_is_the_users():
     nn.init.normal_(model.weight, std=4.0)
     [finding] = initwatch.check(model, lambda: F.cross_entropy(model(x), y, reduction="sum")).findings
     assert finding.evidence["loss"] == pytest.approx(F.cross_entropy(model(x), y, reduction="sum").item())
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x, new, t: t * new + (1 - t) * x,
+        lambda x, new, t: x + t * (new - x),
+        lambda x, new, t: torch.lerp(x, new, t),
+    ],
+    ids=["sum", "step", "lerp"],
+)
+def test_the_gate_in_a_fused_projection_is_biased_alone(mix):
+    def highway():
+        def forward(x):
+            new, gate = layer.both(x).chunk(2, -1)
+            return mix(x, new.relu(), gate.sigmoid())
+
+        layer = Apply(forward)
+        layer.both = nn.Linear(16, 32)
+        return layer
+
+    model = nn.Sequential(*(highway() for _ in range(30)), nn.Linear(16, 4))
+    before = model[3].both.bias.clone()
+    assert initwatch.fix(model, torch.randn(32, 16)).before.findings[0].rule == "open-gates"
+    assert model[3].both.bias[:16].equal(before[:16]) and model[3].both.bias[16:].max() < -3

@@ -12,7 +12,7 @@ from initwatch.capture.guard import Guard
 from initwatch.capture.stats import units
 from initwatch.capture.stats.reducer import Moments, Number, StatReducer, read, read_sum
 from initwatch.capture.tensors import is_readable
-from initwatch.capture.trace import fused, operations
+from initwatch.capture.trace import fused, operations, provenance
 from initwatch.capture.trace.gradient_signs import SignCounter, count_signs
 from initwatch.capture.trace.operations import Operation
 from initwatch.dataflow import RECTIFIERS, SQUASHERS, Comparison, Kind, Node, Place, Span, is_weighted
@@ -47,6 +47,7 @@ class Draft:
     constant: float | None = None
     channels_first: bool | None = None
     stacked_layers: int = 1
+    units: tuple[int, int] | None = None
     hooked: bool = False
     size: int = 0
     samples: int = 0
@@ -71,6 +72,7 @@ class Draft:
         self.constant, self.is_learnt = op.constant, self.is_learnt or self.differentiable
         if self.kind != "dense":
             self.numbers = op.numbers()
+        self.units = provenance.units_read(op, self.channels_first)
         self.signs = count_signs(op, output, reducer, guard) if is_readable(output) else None
         if op.channels_first is not None:
             self.channels_first = op.channels_first
@@ -147,6 +149,7 @@ class Draft:
             gradient_signs=self.signs.finish(gradient_scale) if self.signs else None,
             channels_first=self.channels_first,
             stacked_layers=self.stacked_layers,
+            units=self.units,
             source=self.source,
             numbers=self.numbers,
             differentiable=self.differentiable,

@@ -1,15 +1,29 @@
-"""How emitted code finds a tensor's module, and the initialiser that this has."""
+"""What a repair needs to address a tensor: its module's path and initialiser, and the slice that a gate reads."""
 
 from __future__ import annotations
 
+from torch import Tensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from initwatch.capture import compat
 from initwatch.capture.model.index import ModuleInfo, join
+from initwatch.capture.trace.operations import Operation
 from initwatch.dataflow import Initialiser
 
 OWN_INITIALISERS = ("reset_running_stats", "reset_parameters")
 PARENT_INITIALISER = "_init_weights"
 """The convention of transformers and timm: a method of the model that takes one of its modules."""
+
+
+def units_read(op: Operation, channels_first: bool | None) -> tuple[int, int] | None:
+    """The range of units that a sigmoid's or a softplus's operand covers, if it is a slice of a wider tensor."""
+    operand = op.args[0] if op.name in ("sigmoid", "softplus") and op.args else None
+    base = compat.base(operand) if isinstance(operand, Tensor) else None
+    if operand is None or base is None or operand.dim() < 2 or not 0 < operand.numel() < base.numel():
+        return None
+    axis = 1 if channels_first else -1
+    start = (operand.storage_offset() - base.storage_offset()) // max(operand.stride(axis), 1)
+    return start, start + operand.shape[axis]
 
 
 def path_of(info: ModuleInfo) -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from initwatch.analysis.gates import Carry, bias_of, carries
+from initwatch.analysis.gates import Carry, carries
 from initwatch.findings import Advice, Finding
-from initwatch.planning.edits import filled
 from initwatch.planning.plans import Remedy
+from initwatch.planning.schemes import carrying
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layers_of, number
 from initwatch.rules.rule import Rank, Rule
@@ -53,8 +53,7 @@ def remedy(context: RuleContext) -> Remedy:
     """With a bias of log(n), n layers together carry about a third of their input."""
     gates = _open_gates(context)
     size = max(math.log(len(gates) or 1), SMALLEST_BIAS)
-    biases = ((bias_of(context.graph, carry.sigmoid), -size if carry.is_complement else size) for carry in gates)
-    edits = [filled(bias, value, "reset-bias") for bias, value in biases if bias]
+    edits = [edit for carry in gates for edit in carrying(context.graph, carry, size)]
     return Remedy(edits=edits, advice="Bias the gates, so that each layer starts by carrying its input:")
 
 

@@ -14,7 +14,7 @@ from initwatch.dataflow import Node, Weight
 from initwatch.findings import Advice, Finding
 from initwatch.planning.edits import Edit, filled, rounded
 from initwatch.planning.plans import Remedy
-from initwatch.planning.schemes import Schemes
+from initwatch.planning.schemes import Schemes, carrying
 from initwatch.rules.context import RuleContext
 from initwatch.rules.phrases import layer, layers_of, number
 from initwatch.rules.rule import Rank, Rule
@@ -79,8 +79,7 @@ def _hand_written(context: RuleContext) -> Iterator[_Leak]:
         gated.setdefault(tuple(name for node in layers for name in node.weights), []).append(carry)
     for steps in gated.values():
         if len(steps) >= LOOP_USES and (layers := graph.layers_feeding(steps[-1].sigmoid)):
-            bias, size = bias_of(graph, steps[-1].sigmoid), math.log(len(steps))
-            edits = [filled(bias, -size if steps[-1].is_complement else size, "reset-bias")] if bias else []
+            edits = carrying(graph, steps[-1], math.log(len(steps)))
             left = fmean(carry.kept for carry in steps[1:]) ** (len(steps) - 1)
             yield from _faded(context, layers[0], left, len(steps), edits)
     for name, uses in graph.loops.items():
@@ -111,7 +110,8 @@ def _state_space(context: RuleContext) -> Iterator[_Leak]:
     """A step size is a softplus that ends up in an exponent. Its slowest channel decides the memory."""
     graph = context.graph
     for node in graph.nodes:
-        bias = bias_of(graph, node) if node.operation == "softplus" else None
+        found = bias_of(graph, node) if node.operation == "softplus" else None
+        bias = found.weight if found and found.rows is None else None
         onward = list(downstream(graph, node)) if bias else []
         if bias is None or not any(below.operation == "exp" for below in onward):
             continue
