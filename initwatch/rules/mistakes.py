@@ -17,6 +17,11 @@ def mistake(
     return Finding(rule, "warning", cause, message, layers, evidence=evidence, advice=(advice,), source=place.source)
 
 
+def is_alone(context: RuleContext) -> bool:
+    """Whether one optimizer at most trains the model. With several, a network may be a rival, or sit a pass out."""
+    return context.record.optimizer is None or context.record.optimizer.count == 1
+
+
 def has_had_time(context: RuleContext) -> bool:
     """Whether the run is old enough to be judged by its loss, and that is a measure of how well it does."""
     return context.age >= context.limits.plateau_steps and context.course.is_measure and not context.is_warming_up

@@ -740,3 +740,13 @@ def random_features_frozen_on_purpose(_):
 def log_prob_of_a_distribution_without_its_minus(bug):
     likelihood = lambda out: torch.distributions.Categorical(logits=out).log_prob(CLASSES).mean()  # here
     return on_output(5, lambda out: likelihood(out) if bug else -likelihood(out))
+
+
+@faulty("loss-input", "errors cancel")
+def square_of_the_mean_error(bug):
+    return on_output(1, lambda out: (out - REAL).mean() ** 2 if bug else ((out - REAL) ** 2).mean())  # here
+
+
+@sound
+def penalty_on_the_mean_error(_):
+    return on_output(1, lambda out: F.l1_loss(out, REAL) + (out - REAL).mean() ** 2)

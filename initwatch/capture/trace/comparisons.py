@@ -12,6 +12,7 @@ from torch import Tensor
 from initwatch.capture import compat
 from initwatch.capture.autograd_graph import on_gradient
 from initwatch.capture.guard import Guard
+from initwatch.capture.tensors import sample
 from initwatch.capture.trace.nodes import Draft
 from initwatch.capture.trace.operations import PRODUCTS, QUOTIENTS, SUMS, Operation, is_plain
 from initwatch.capture.trace.values import Values
@@ -19,7 +20,7 @@ from initwatch.dataflow import DISTANCES, Comparison, is_named_loss
 
 KEPT_COMPARISONS, KEPT_INPUTS = 32, 8
 """The last ones and the first ones. Which comparisons belong to the loss is known only when it is complete."""
-SAMPLED_VALUES = 256
+SAMPLED_VALUES, SAMPLED_SIGNS = 256, 1 << 16
 FEWEST_COPIED = 16
 """Fewer values can agree with an input by chance."""
 BY_HAND = SUMS | PRODUCTS | QUOTIENTS | {"gather", "index", "cosine_similarity"}
@@ -41,7 +42,7 @@ class Meeting:
     def take_gradient(self, gradient: Tensor) -> None:
         if self.in_loss and is_plain(gradient) and not gradient.is_complex():
             with compat.unobserved():
-                signs = gradient.sign().float()
+                signs = sample(gradient, SAMPLED_SIGNS).sign().float()
                 self.slope = signs.sum() / signs.abs().sum()
 
 
@@ -52,7 +53,7 @@ class Comparisons:
         self._inputs: list[tuple[Draft, Tensor]] = []
 
     def note_input(self, draft: Draft, tensor: Tensor) -> None:
-        if len(self._inputs) < KEPT_INPUTS and is_plain(tensor) and tensor.dim() > 1:
+        if len(self._inputs) < KEPT_INPUTS and is_plain(tensor) and tensor.dim() in (2, 3):
             self._inputs.append((draft, tensor.detach()))
 
     def note(self, op: Operation, draft: Draft, result: Tensor) -> None:
@@ -116,11 +117,11 @@ class Comparisons:
         lowest, highest = map(float, torch.aminmax(values))
         # A golden-ratio stride cannot fall into step with the number of columns.
         chosen = torch.arange(min(len(values), SAMPLED_VALUES), device=values.device) * (int(len(values) * 0.618) | 1)
-        sample = values if len(values) <= SAMPLED_VALUES else values[chosen % len(values)]
+        kept_values = values if len(values) <= SAMPLED_VALUES else values[chosen % len(values)]
         kept = {axis.origin[0] for axes in comparison.layout for axis in axes if axis.origin}
         found = (_copied(target, meeting.ignored, draft, given) for draft, given in self._inputs if draft.index in kept)
         copies = next(filter(None, found), None)
-        sampled = tuple(map(float, sample.tolist()))
+        sampled = tuple(map(float, kept_values.tolist()))
         return replace(comparison, lowest=lowest, highest=highest, values=sampled, copies=copies)
 
 
@@ -140,7 +141,7 @@ def _copied(target: Tensor, ignored: int | None, draft: Draft, given: Tensor) ->
         shaped = target.reshape(*given.shape[:dimension], positions, *given.shape[dimension + 1 :])
         shaped = shaped.narrow(dimension, 0, length - 1)
         counted = torch.ones_like(shaped, dtype=torch.bool) if ignored is None else shaped != ignored
-        same, following = (bool((shaped == given.narrow(dimension, n, length - 1))[counted].all()) for n in (0, 1))
-        if same != following and int(counted.sum()) >= FEWEST_COPIED:
+        same, following = (not ((shaped != given.narrow(dimension, n, length - 1)) & counted).any() for n in (0, 1))
+        if same != following and int(counted.count_nonzero()) >= FEWEST_COPIED:
             return (draft.index, dimension), int(following)
     return None

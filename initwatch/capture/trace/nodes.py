@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from initwatch.capture.guard import Guard
@@ -109,10 +110,11 @@ class Draft:
             self.saturated = reducer.number(units.saturated_count(output, self.operation, applied=True))
 
     def measure_features(self, operand: Tensor) -> None:
-        if is_readable(operand) and operand.dim() > 1:
+        if is_readable(operand) and operand.dim() > 1 and not operand.is_complex():
             columns = operand.detach().movedim(1 if self.channels_first else -1, 0)
+            others = list(range(1, columns.dim()))
             if 1 < len(columns) <= MOST_FEATURES:
-                self.feature_sizes = columns.abs().float().square().flatten(1).mean(1).sqrt()
+                self.feature_sizes = torch.linalg.vector_norm(columns.float(), dim=others) / columns[0].numel() ** 0.5
 
     def finish(self, gradient_scale: float) -> Node:
         mean = rms = signal = None

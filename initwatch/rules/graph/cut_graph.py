@@ -10,7 +10,7 @@ from initwatch.analysis.loss import LossGraph, carries_gradient
 from initwatch.dataflow import WEIGHTED_KINDS, Node, Place
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.mistakes import mistake
+from initwatch.rules.mistakes import is_alone, mistake
 from initwatch.rules.phrases import layer, layers_listed, layers_of
 from initwatch.rules.rule import Rank, Rule
 
@@ -51,7 +51,7 @@ def without_gradient(context: RuleContext) -> Finding | None:
         return _finding(inside, inside[0], reason, NOT_REENTRANT)
     nodes = [node for node in starved if node.tracks_gradient]
     if not loss.graph.blocks(nodes):
-        nodes = _feeding_live_layers(loss, nodes) if _is_alone(context) else []
+        nodes = _feeding_live_layers(loss, nodes) if is_alone(context) else []
     if not nodes:
         return None
     cuts = [node for node in loss.below(nodes, loss.nodes) if node.is_cut]
@@ -102,7 +102,7 @@ def at_sample(context: RuleContext) -> Finding | None:
     samples = [n for n in loss.used if n.operation == "normal" and any(a.differentiable for a in loss.inputs_of(n))]
     # A policy gradient scores its sample with log_prob, which subtracts the mean from it.
     scored = [n for n in samples if any("sub" in user.operation for user in loss.graph.consumers[n.index])]
-    if scored or not _is_alone(context) or not (samples := _feeding_live_layers(loss, samples)):
+    if scored or not is_alone(context) or not (samples := _feeding_live_layers(loss, samples)):
         return None
     message = (
         f"Cut in the graph: later layers are fed {_name(samples[0])}, so their gradient never reaches the layers that "
@@ -138,11 +138,6 @@ def on_trunk(context: RuleContext) -> Finding | None:
         return None
     message = f"Cut in the graph: the gradient of the later layers stops at {_name(cuts[0])}, and never gets back."
     return mistake("cut-graph", cuts[0], message, RECONNECT)
-
-
-def _is_alone(context: RuleContext) -> bool:
-    """With several optimizers, one network's pass is rightly cut off from the other."""
-    return context.record.optimizer is None or context.record.optimizer.count == 1
 
 
 def _is_untrained_trunk(graph: Graph, nodes: Sequence[Node]) -> bool:

@@ -7,7 +7,7 @@ from initwatch.analysis.loss import LossGraph
 from initwatch.dataflow import Node
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.mistakes import mistake
+from initwatch.rules.mistakes import is_alone, mistake
 from initwatch.rules.rule import Rank, Rule
 
 NEED_LOGITS = {
@@ -25,6 +25,7 @@ TAKE_LOG = Advice(
     "pass-log-probabilities", "Apply log_softmax to the logits first.", "log_probabilities = logits.log_softmax(-1)"
 )
 SWAP = Advice("swap-arguments", "Give the loss the prediction first and the target second.")
+SQUARE_FIRST = Advice("square-errors", "Square the errors, and then average them.", "((output - target) ** 2).mean()")
 USE_CROSS_ENTROPY = Advice("pass-log-probabilities", "Apply log_softmax to the logits first, or use cross_entropy.")
 
 
@@ -70,6 +71,24 @@ def without_log(context: RuleContext) -> Finding | None:
     return None
 
 
+def signed_errors(context: RuleContext) -> Finding | None:
+    loss = context.loss_graph
+    if len(loss.comparisons) != 1 or not is_alone(context) or not all(head.weights for head in loss.heads):
+        return None
+    node, target = loss.comparisons[0]
+    users = [other for other in loss.tail if node.index in other.inputs]
+    is_error = node.operation == "sub" and len(node.inputs) == 1 and len(set(target.values)) > 1
+    if not (is_error and users and all(user.operation in ("mean", "sum") and user.size == 1 for user in users)):
+        return None
+    if not _are_raw(loss, loss.nodes[target.prediction]) or any(len(set(other.inputs)) > 1 for other in loss.tail):
+        return None
+    message = (
+        f"Signed errors in the loss: the difference between prediction and target goes into {users[0].operation} with "
+        "no square or abs before it. Positive and negative errors cancel, so no sample is drawn to its own target."
+    )
+    return mistake("loss-input", node, message, SQUARE_FIRST)
+
+
 def unbounded(context: RuleContext) -> Finding | None:
     """A critic's loss is linear in its outputs too, so this waits until the loss has run off."""
     loss = context.loss_graph
@@ -97,5 +116,6 @@ def _are_raw(loss: LossGraph, prediction: Node) -> bool:
 RULES = (
     Rule("loss-input", squashed_twice, "traced", Rank.MISTAKE + 30),
     Rule("loss-input", without_log, "traced", Rank.MISTAKE + 31),
+    Rule("loss-input", signed_errors, "traced", Rank.MISTAKE + 32),
     Rule("loss-input", unbounded, "suspect", Rank.SUSPECT + 10, leads_to=("blow-up",)),
 )

@@ -8,7 +8,7 @@ from initwatch.analysis.loss import LossGraph
 from initwatch.dataflow import LOGISTIC, Comparison, Node, is_named_loss
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.mistakes import mistake
+from initwatch.rules.mistakes import is_alone, mistake
 from initwatch.rules.rule import Rank, Rule
 
 UNANIMOUS = 0.99
@@ -85,7 +85,7 @@ def _all_reversed(context: RuleContext) -> Finding | None:
 
 def _is_minimised(context: RuleContext) -> bool:
     optimizer = context.record.optimizer
-    return optimizer is None or (optimizer.count == 1 and not optimizer.maximizes)
+    return is_alone(context) and not (optimizer and optimizer.maximizes)
 
 
 def _direction(loss: LossGraph, node: Node, target: Comparison) -> float:
