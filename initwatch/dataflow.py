@@ -54,7 +54,11 @@ DISTANCES = frozenset({"pow", "square", "abs", "norm", "linalg_norm", "linalg_ve
 
 def is_weighted(kind: Kind, operation: str) -> bool:
     """Whether an operation is a layer, of the model or of another network."""
-    return kind in WEIGHTED_KINDS or operation in ("linear", "embedding") or operation.startswith("conv")
+    return (
+        kind in WEIGHTED_KINDS
+        or operation in ("linear", "embedding")
+        or operation.startswith(("conv", "lstm", "gru", "rnn_"))
+    )
 
 
 def is_named_loss(operation: str) -> bool:

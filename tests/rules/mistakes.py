@@ -750,3 +750,53 @@ def square_of_the_mean_error(bug):
 @sound
 def penalty_on_the_mean_error(_):
     return on_output(1, lambda out: F.l1_loss(out, REAL) + (out - REAL).mean() ** 2)
+
+
+@faulty("unrelated-targets", "shifted twice")
+def labels_shifted_twice(bug):
+    model = Net(lambda m, x: m.head(m.embed(x)), embed=nn.Embedding(20, 16), head=nn.Linear(16, 20))
+    inputs, labels = (TOKENS[:, :-1], TOKENS[:, 1:]) if bug else (TOKENS, TOKENS)
+    return model, lambda: F.cross_entropy(model(inputs)[:, :-1].mT, labels[:, 1:])  # here
+
+
+@faulty("mixed-samples", "view puts an axis of length 5")
+def channels_taken_for_the_last_dimension(bug):
+    model, tags = nn.Conv1d(6, 5, 1), SEQUENCES[:, :5].argmax(1).flatten()
+    rows = lambda out: out.view(-1, 5) if bug else out.mT.flatten(0, 1)  # here
+    return model, lambda: F.cross_entropy(rows(model(SEQUENCES)), tags)
+
+
+@faulty("wrong-axis", "across the 32 samples")
+def softmax_over_a_column_of_scores(bug):
+    return on_output(1, lambda p: F.binary_cross_entropy(p, BINARY), nn.Softmax(0) if bug else nn.Sigmoid())
+
+
+@faulty("wrong-axis", "across the 32 samples")
+def softmax_by_hand_over_everything(bug):
+    total = lambda scores: scores.sum() if bug else scores.sum(1, keepdim=True)  # here
+    return on_output(5, lambda out: -(ONE_HOT * ((scores := out.exp()) / total(scores)).log()).mean())
+
+
+@faulty("cut-graph", "Variable")
+def features_wrapped_in_a_variable(bug):
+    forward = lambda m, x: m.head(torch.autograd.Variable(m.body(x)) if bug else m.body(x))  # here
+    return classifier(forward, body=mlp(16), head=nn.Linear(16, 5))
+
+
+@faulty("unregistered-layer", "created inside forward")
+def recurrent_layer_made_in_forward(bug):
+    def forward(m, x):
+        lstm = nn.LSTM(12, 16, batch_first=True) if bug else m.lstm  # here
+        return m.head(lstm(x)[0][:, -1])
+
+    return classifier(forward, SEQUENCES, lstm=nn.LSTM(12, 16, batch_first=True), head=nn.Linear(16, 5))
+
+
+@sound
+def probability_of_a_miss(_):
+    return on_output(5, lambda p: ((1 - p) * ONE_HOT).sum(1).mean(), nn.Softmax(1))
+
+
+@sound
+def energy_of_the_right_class(_):
+    return on_output(5, lambda energy: (energy.gather(1, CLASSES[:, None])[:, 0] + (-energy).logsumexp(1)).mean())

@@ -167,6 +167,9 @@ def _regrouped(old: list[Axis], new: list[int], is_last: bool, place: Callable[[
     is_permutation = sorted(new) == sorted(axis.size for axis in old)
     is_split = any(axis.is_features for axis in old)
     of_inputs = {axis.size for axis in old if axis.origin}
+    # Or if the units, which came before an input's axis, are taken to be last, as with channels.
+    if is_last and old[-1].origin and any(axis.is_features and axis.size == new[-1] for axis in old):
+        return [*unknown(new[:-1]), (Axis(new[-1], moved=place()),)]
     return [
         (Axis(size, moved=place()),)
         if size in of_inputs and (is_permutation or (is_split and (not is_last or position < len(new) - 1)))

@@ -130,18 +130,18 @@ def _version(tensor: Tensor) -> int:
 
 
 def _copied(target: Tensor, ignored: int | None, draft: Draft, given: Tensor) -> tuple[tuple[int, int], int] | None:
-    """Whether the target is this input, as it is or one position on, along its first or second dimension."""
+    """Whether the target is this input, as it is or up to two positions on, along its first or second dimension."""
     if target.dtype != given.dtype or target.device != given.device:
         return None
     for dimension in (1, 0):
         length = given.shape[dimension]
         positions, rest = divmod(target.numel(), given.numel() // length)
-        if rest or length < 3 or positions not in (length, length - 1):
+        if rest or length < 4 or positions not in (length, length - 1):
             continue
         shaped = target.reshape(*given.shape[:dimension], positions, *given.shape[dimension + 1 :])
-        shaped = shaped.narrow(dimension, 0, length - 1)
+        shaped = shaped.narrow(dimension, 0, length - 2)
         counted = torch.ones_like(shaped, dtype=torch.bool) if ignored is None else shaped != ignored
-        same, following = (not ((shaped != given.narrow(dimension, n, length - 1)) & counted).any() for n in (0, 1))
-        if same != following and int(counted.count_nonzero()) >= FEWEST_COPIED:
-            return (draft.index, dimension), int(following)
+        shifts = [n for n in range(3) if not ((shaped != given.narrow(dimension, n, length - 2)) & counted).any()]
+        if len(shifts) == 1 and int(counted.count_nonzero()) >= FEWEST_COPIED:
+            return (draft.index, dimension), shifts[0]
     return None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from initwatch.capture import compat
+from initwatch.capture.autograd_graph import node_of
 from initwatch.capture.source import user_line
 from initwatch.capture.tensors import is_readable
 from initwatch.capture.trace.nodes import Draft
@@ -30,6 +31,8 @@ class Cuts:
     def __init__(self, values: Values, weights: WeightUses) -> None:
         self._values, self._weights = values, weights
         self._escape: Escape | None = None
+        self._latest: tuple[Draft, int] | None = None
+        """The last operation's node and address, if its result is differentiable."""
         self._made: dict[int, str | None] = {}
         """The line at which the model made each matrix that does not depend on its input, by its address."""
 
@@ -40,6 +43,7 @@ class Cuts:
             return
         draft.is_cut = draft.differentiable and result.is_leaf
         draft.differentiable = not result.is_leaf and (draft.differentiable or any(t.requires_grad for t in others))
+        self._latest = (draft, result.data_ptr()) if draft.differentiable and is_readable(result) else None
         draft.cut_weight = self._weights.cut_among(others)
         for tensor in others if draft.layer is not None and draft.differentiable else ():
             if not self._weights.is_weight(tensor) and _is_trainable_matrix(op, tensor):
@@ -57,6 +61,7 @@ class Cuts:
 
     def note_return(self, op: Operation, result: Tensor) -> None:
         """For an operation that has no signal."""
+        self._latest = None  # its memory may be used again
         if op.name in FROM_PYTHON and (draft := self.returned(result.numel())):
             self._values.remember(result, draft)
 
@@ -65,6 +70,13 @@ class Cuts:
         escape, numbers = self._escape, [number for number in op.numbers() if number]
         is_same = escape is not None and numbers and (escape.number in numbers or escape.place.source == user_line())
         return self.returned(1) if is_same else None
+
+    def rewrapped(self, tensor: Tensor, layer: str | None) -> Draft | None:
+        """A node for an unknown tensor that holds known values. `Variable()` and `Parameter()` go unseen."""
+        draft, address = self._latest or (None, 0)
+        if draft is not None and is_readable(tensor) and (tensor.numel(), tensor.data_ptr()) == (draft.size, address):
+            self._escape = Escape(draft, Place("rewrap", layer, user_line()), draft.size, None)
+        return self.returned(tensor.numel())
 
     def returned(self, size: int | None = None) -> Draft | None:
         """A node for the values that escaped last, if they are that many."""
@@ -80,4 +92,5 @@ def _is_trainable_matrix(op: Operation, tensor: Tensor) -> bool:
     """Unlike an initial state of zeros, which may ask for a gradient too."""
     is_factor = tensor.dim() == 2 and (op.name in MATMULS or op.name == "linear")
     is_weight = is_factor or (isinstance(tensor, nn.Parameter) and tensor.dim() > 1)
-    return is_weight and tensor.requires_grad and tensor.is_leaf and is_readable(tensor) and bool(tensor.any())
+    is_stored = tensor.is_leaf or (is_factor and node_of(tensor).name() == "ToCopyBackward0")  # Parameter(...).to(...)
+    return is_weight and tensor.requires_grad and is_stored and is_readable(tensor) and bool(tensor.any())

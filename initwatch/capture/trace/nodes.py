@@ -91,7 +91,7 @@ class Draft:
         elif self.kind == "attention":
             query, key = op.argument(0, "query"), op.argument(1, "key")
             self.take_peak(fused.attention_peak(query, key, op.kwargs.get("scale")), reducer)
-        elif op.name in operations.RECURRENT:
+        elif self.kind == "recurrent" and op.name in operations.RECURRENT:
             self.stacked_layers = op.args[4 if isinstance(op.args[3], bool) else 5]
             self.time_probe = fused.time_gain_probe(op.function, op)
 

@@ -159,7 +159,8 @@ def describe(op: Operation, is_weight: Callable[[Any], bool], is_learnt: Callabl
         padding = op.argument(2, "padding_idx") if name == "embedding" else op.kwargs.get("padding_idx")
         op.kind, op.uses = "embedding", [Use(table, "embedding", 1, table.shape[-1], padding_row=padding)]
     elif name in RECURRENT or name in CELLS:
-        _describe_recurrent(op)
+        if any(map(is_weight, recurrent_weights(op))):
+            _describe_recurrent(op)
     elif name in SUMS:
         op.kind, op.uses = "sum", [Use(a, "shift") for a in op.args]
     elif name in PRODUCTS or name in QUOTIENTS:

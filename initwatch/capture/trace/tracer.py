@@ -215,7 +215,7 @@ class Tracer(TorchFunctionMode):
     def _first_signal(self, op: Operation, operands: list[Tensor]) -> dict[Tensor, Draft]:
         """For a layer with no known signal: values that have come back into torch, or a new input."""
         if op.kind in ("dense", "recurrent") and not self._weights.is_weight(operands[0]):
-            if draft := self._cuts.returned(operands[0].numel()):
+            if draft := self._cuts.rewrapped(operands[0], self._layer):
                 self._values.remember(operands[0], draft)
             return {operands[0]: draft or self._add_input(operands[0])}
         if op.kind == "embedding" and not self._values.drafts:  # the ids came in an object of the user's own

@@ -8,14 +8,14 @@ import numpy as np
 
 from initwatch.findings import Advice, Finding
 from initwatch.rules.context import RuleContext
-from initwatch.rules.mistakes import levels_off_above
+from initwatch.rules.mistakes import levels_off_above, mistake
 from initwatch.rules.rule import Rank, Rule
 
 FEWEST_SAMPLES, MOST_SAMPLES = 200, 1024
 NEIGHBOURS = 8
 """With fewer, a weak relation, as under labels that are mostly noise, passes for none."""
 CLOSE_NEIGHBOURS = 0.3
-"""The nearest one's squared distance over that of any two inputs. In many dimensions all are far apart, and show nothing."""
+"""The nearest's squared distance over the usual one. In many dimensions all are far apart, and show nothing."""
 BY_CHANCE = 3.0
 """Standard errors."""
 MEMORISED = 0.8
@@ -25,6 +25,21 @@ PAIR_UP = Advice(
     "check-targets",
     "Look at a few inputs beside their targets. Shuffle, sort, filter and split the two with one and the same index.",
 )
+SHIFT_ONCE = Advice("shift-targets", "Pass the tokens themselves as the labels.", "model(tokens, labels=tokens)")
+
+
+def shifted_twice(context: RuleContext) -> Finding | None:
+    """A model that predicts several tokens ahead also has a head for the next one."""
+    copies = [
+        (node, target.copies[1]) for node, target in context.loss_graph.comparisons if target.is_index and target.copies
+    ]
+    if {shift for _, shift in copies} != {2}:
+        return None
+    message = (
+        "Targets shifted twice: each position is asked for the token after the next. The labels were shifted by hand "
+        "for a model, such as those of transformers, that shifts them itself."
+    )
+    return mistake("unrelated-targets", copies[0][0], message, SHIFT_ONCE)
 
 
 def after_stall(context: RuleContext) -> Finding | None:
@@ -75,6 +90,7 @@ def _agreement(targets: np.ndarray, neighbours: np.ndarray) -> float:
 
 
 RULES = (
+    Rule("unrelated-targets", shifted_twice, "traced", Rank.MISTAKE + 56),
     Rule("unrelated-targets", after_stall, "suspect", Rank.SUSPECT + 90, leads_to=("stall",)),
     Rule("unrelated-targets", while_memorising, "later", Rank.SUSPECT + 91, leads_to=("stall",)),
 )

@@ -32,7 +32,7 @@ def check(context: RuleContext) -> Finding | None:
             continue
         along = [n for n in loss.above([node]) if n.span and n is not node and time in origins(n.span.along)]
         ahead = [n for n in along if n.span and n.span.sees_ahead]
-        if shift and ahead:
+        if shift == 1 and ahead:
             message = (
                 f"The model can see its answer: each target is the next position of the input, and {_leak(ahead[0])} "
                 "lets a position look at later ones. The loss will fall as it copies from the future."

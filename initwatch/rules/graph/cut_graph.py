@@ -20,6 +20,7 @@ CUT_NAMES = {
     **dict.fromkeys(("gt", "ge", "lt", "le", "eq", "ne"), "a comparison with a threshold"),
     **dict.fromkeys(("normal", "multinomial", "bernoulli"), "a sample that is drawn without rsample()"),
     "data": ".data",
+    "rewrap": "a Variable() or a Parameter() around the result",
     "tensor": "torch.tensor()",
 }
 RECONNECT = Advice(

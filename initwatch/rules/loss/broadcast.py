@@ -68,7 +68,9 @@ def _is_only_averaged(loss: LossGraph, node: Node, comparison: Comparison) -> bo
         return False
     for other in loss.below([node], loss.tail):
         is_linear = other.operation in LINEAR_STEPS or other.kind in ("sum", "scale")
-        is_elementwise = other.size == node.size and other.kind != "activation" and other.operation != "exp"
+        is_elementwise = other.size == node.size and not (
+            node.kind == "sum" and (other.kind == "activation" or other.operation == "exp")
+        )
         is_last = other.size == 1 and (other.operation in DISTANCES or other.kind == "spread")
         if other.span is not None or not (is_linear or is_elementwise or is_last):
             return False

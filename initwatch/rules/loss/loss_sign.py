@@ -95,16 +95,17 @@ def _direction(loss: LossGraph, node: Node, target: Comparison) -> float:
         return slope
     if node.operation == "cosine_similarity":
         return -slope
-    if target.is_index and any(other.operation == "logsumexp" for other in loss.tail):
+    if target.is_index and any(n.operation == "logsumexp" and n.inputs == (target.prediction,) for n in loss.tail):
         return -slope
     if bounds is None or len(target.values) < 2 or not (bounds.are_probabilities or abs(bounds.high) < 0.01):
         return 0.0
-    is_label = (
-        "mul" in node.operation and target.shapes[0] == target.shapes[1] and 0 <= target.lowest < target.highest <= 1
-    )
-    # A mask that is mostly ones marks the wrong classes, whose probability should fall.
-    marks_right = is_label and (not bounds.are_probabilities or fmean(target.values) <= 0.5)
-    return -slope if target.is_index or marks_right else 0.0
+    is_mask = "mul" in node.operation and 0 <= target.lowest < target.highest <= 1
+    if not (target.is_index or (is_mask and target.shapes[0] == target.shapes[1])):
+        return 0.0
+    # One minus a probability should fall, and so should that of the wrong classes, whose mask is mostly ones.
+    above = loss.tail_above(loss.nodes[target.prediction])
+    is_flipped = any(step.operation in ("neg", "rsub") or (step.constant or 0) < 0 for step in above)
+    return 0.0 if bounds.are_probabilities and (is_flipped or (is_mask and fmean(target.values) > 0.5)) else -slope
 
 
 def _may_flip(node: Node) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from statistics import fmean
 
+from initwatch.analysis.axes import has_features
 from initwatch.analysis.bounds import Bounds
 from initwatch.analysis.loss import LossGraph
 from initwatch.dataflow import RECTIFIERS, Comparison, Node
@@ -40,7 +41,12 @@ def beyond_reach(context: RuleContext) -> Finding | None:
             return mistake("output-range", bounds.by, message, REMOVE, unreachable=share)
         is_whole = bounds.are_probabilities and bounds.by.size == math.prod(target.shapes[0])
         span = bounds.by.span if bounds.by.operation == "softmax" and is_whole else None
-        if span is not None and (total := fmean(target.values) * span.width) > SEVERAL_LABELS and span.width <= 64:
+        if (
+            span
+            and has_features(span.along)
+            and (total := fmean(target.values) * span.width) > SEVERAL_LABELS
+            and span.width <= 64
+        ):
             message = (
                 f"Targets beyond the output's reach: after softmax it adds up to 1, and a sample's targets add up to "
                 f"about {total:.2g}."

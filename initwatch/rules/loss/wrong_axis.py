@@ -40,7 +40,12 @@ def over_samples(context: RuleContext) -> Finding | None:
     loss = context.loss_graph
     for node in loss.live:
         span = node.span
-        if span is None or not origins(span.along) or not has_features(span.beside) or not _normalises(loss, node):
+        if (
+            span is None
+            or not origins(span.along)
+            or not has_features((*span.along, *span.beside))
+            or not _normalises(loss, node)
+        ):
             continue
         if node.operation == "normalize":
             is_wrong = any(sample_axis(layout) in span.along and is_leading(span.along) for layout in loss.predictions)
@@ -49,12 +54,28 @@ def over_samples(context: RuleContext) -> Finding | None:
                 _misses_classes(loss, node, span, *c) for c in loss.comparisons
             )
         if is_wrong:
-            across = "samples of the batch" if is_leading(span.along) else "positions"
-            message = (
-                f"Wrong axis: {_name(node)} is taken across the {span.width} {across}, and not over each one's own "
-                f"{'features' if node.operation in NORMS else 'classes'}."
-            )
+            across = "samples of the batch" if _has_batch(span) else "positions"
+            own = "features" if node.operation in NORMS else "classes"
+            message = f"Wrong axis: {_name(node)} is taken across the {span.along[0].size} {across}, not over {own}."
             return mistake("wrong-axis", node, message, USE_LAST)
+    return None
+
+
+def over_one_column(context: RuleContext) -> Finding | None:
+    """A ranking loss takes a softmax over a list too, but against targets that add up to 1."""
+    loss = context.loss_graph
+    for node, target in loss.comparisons:
+        softmax = loss.nodes[target.prediction]
+        is_compared = node.operation == "binary_cross_entropy" or (node, target) in loss.distances
+        if (
+            softmax.operation == "softmax"
+            and softmax.span
+            and is_leading(softmax.span.along)
+            and is_compared
+            and sum(target.values) > 2
+        ):
+            message = f"Wrong axis: softmax is taken across the {softmax.span.width} samples of the batch."
+            return mistake("wrong-axis", softmax, message, USE_SIGMOID)
     return None
 
 
@@ -80,9 +101,18 @@ def _misses_classes(loss: LossGraph, softmax: Node, span: Span, node: Node, comp
     layout = comparison.layout
     if not origins(span.along) <= origins(axis for axes in layout for axis in axes) or len(layout) < 2:
         return False
-    if is_leading(span.along):
+    if _has_batch(span):
         return any(map(has_features, layout))
-    return comparison.is_index and node is not softmax and has_features(layout[1 if "loss" in node.operation else -1])
+    return (
+        comparison.is_index
+        and not has_features(span.along)
+        and node is not softmax
+        and has_features(layout[1 if "loss" in node.operation else -1])
+    )
+
+
+def _has_batch(span: Span) -> bool:
+    return is_leading(span.along[:1])
 
 
 def _normalises(loss: LossGraph, node: Node) -> bool:
@@ -107,5 +137,6 @@ def _name(node: Node) -> str:
 RULES = (
     Rule("wrong-axis", over_one_value, "traced", Rank.MISTAKE + 20),
     Rule("wrong-axis", over_samples, "traced", Rank.MISTAKE + 21),
+    Rule("wrong-axis", over_one_column, "traced", Rank.MISTAKE + 22),
     Rule("wrong-axis", over_everything, "suspect", Rank.SUSPECT + 40, leads_to=("stall",)),
 )
