@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from initwatch.capture import compat
 from initwatch.capture.autograd_graph import node_of
 from initwatch.capture.source import user_line
 from initwatch.capture.tensors import is_readable
@@ -16,6 +15,8 @@ from initwatch.capture.trace.operations import FROM_PYTHON, MATMULS, Operation
 from initwatch.capture.trace.values import Values
 from initwatch.capture.trace.weight_uses import WeightUses
 from initwatch.dataflow import Place
+
+MAKE_WEIGHTS = frozenset({"empty", "randn", "rand", "normal", "ones", "full", "eye"})
 
 
 class Escape(NamedTuple):
@@ -33,8 +34,8 @@ class Cuts:
         self._escape: Escape | None = None
         self._latest: tuple[Draft, int] | None = None
         """The last operation's node and address, if its result is differentiable."""
-        self._made: dict[int, str | None] = {}
-        """The line at which the model made each matrix that does not depend on its input, by its address."""
+        self._made: dict[tuple[int, ...], str | None] = {}
+        """The line at which the model made a tensor of each shape. `Parameter()` goes unseen, and a sandbox copies."""
 
     def note_gradient(self, draft: Draft, op: Operation, others: Sequence[Tensor], result: Tensor) -> None:
         """Whether a gradient can go back through the operation. `others` are the operands that are no signal."""
@@ -47,13 +48,12 @@ class Cuts:
         draft.cut_weight = self._weights.cut_among(others)
         for tensor in others if draft.layer is not None and draft.differentiable else ():
             if not self._weights.is_weight(tensor) and _is_trainable_matrix(op, tensor):
-                draft.foreign_shape, draft.made_at = tuple(tensor.shape), self._made.get(tensor.data_ptr())
+                draft.foreign_shape, draft.made_at = tuple(tensor.shape), self._made.get(tuple(tensor.shape))
 
-    def note_made(self, op: Operation, operands: Sequence[Tensor], result: Tensor) -> None:
+    def note_made(self, op: Operation, result: Tensor) -> None:
         """For an operation inside the model that has no signal."""
-        is_alias = op.name in ("get", "detach") or compat.base(result) is not None or any(t is result for t in operands)
-        if not is_alias and result.dim() > 1 and is_readable(result):
-            self._made[result.data_ptr()] = user_line()
+        if op.name in MAKE_WEIGHTS:
+            self._made[tuple(result.shape)] = user_line()
 
     def note_escape(self, place: Place, draft: Draft, tensor: Tensor, result: Any) -> None:
         if draft.is_learnt and tensor.is_floating_point():

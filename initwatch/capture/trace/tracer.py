@@ -145,7 +145,7 @@ class Tracer(TorchFunctionMode):
             self._cuts.note_return(op, outputs[0])
             self._weights.derive(op, operands, outputs, lambda: self._place(op))
             if self._stack:
-                self._cuts.note_made(op, operands, outputs[0])
+                self._cuts.note_made(op, outputs[0])
         elif op.name == "multi_head_attention_forward":
             self._multi_head_attention(op, signals, operands, outputs)
         elif outputs[0].dtype is not torch.bool or any(draft.differentiable for draft in signals.values()):
