@@ -172,3 +172,28 @@ def test_unusual_tensors(odd, is_inside):
             return F.cross_entropy(model(x), y)
 
     assert_unchanged(loss_of, [])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_loss_in_a_lightning_module_is_followed():
+    import pytorch_lightning as pl
+
+    class Task(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp(2)
+
+        def training_step(self, data, _):
+            loss = F.nll_loss(self.net(data[0]), data[1])
+            self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    callback = initwatch.InitWatchCallback()
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    pl.Trainer(max_epochs=1, callbacks=[callback], **options).fit(Task(), map(batch, range(3)))
+    [finding] = callback.findings
+    assert finding.rule == "loss-input" and "F.nll_loss" in finding.source_line
+    assert is_off()

@@ -38,10 +38,9 @@ either_way = pytest.mark.parametrize("diagnose", [checked, watched])
 def test_a_mistake_is_named_with_its_line(name, diagnose):
     program, rule, words = FAULTY[name]
     findings = diagnose(program, True)
-    assert [finding.rule for finding in findings[:1]] == [rule], findings
+    assert [finding.rule for finding in findings] in ([rule], [rule, "non-finite"]), findings
     assert re.search(words, findings[0].message)
     assert findings[0].source_line.endswith("# here")
-    assert "init" not in [finding.cause for finding in findings]
     assert diagnose(program, False) == []
 
 

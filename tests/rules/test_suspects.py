@@ -122,7 +122,7 @@ def frozen_bottleneck(bug):
 def test_the_cause_comes_before_any_symptom(program, rule, words):
     torch.manual_seed(0)
     findings = program(True)
-    assert [finding.rule for finding in findings[:1]] == [rule], findings
+    assert [finding.rule for finding in findings] in ([rule], [rule, "non-finite"]), findings
     assert words in findings[0].message
     assert program(False) == []
 

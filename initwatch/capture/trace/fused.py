@@ -56,7 +56,7 @@ def time_gain_probe(function: Callable[..., Any], op: Operation) -> Callable[[],
     """
 
     def copy(tensor: Tensor) -> Tensor:
-        return tensor.detach().to("cpu", torch.float64, copy=True)
+        return tensor.detach().cpu().to(torch.float64, copy=True)
 
     packed = not isinstance(op.args[3], bool)
     inputs, state = op.args[0].detach(), op.args[1 + packed]

@@ -31,6 +31,8 @@ def check(context: RuleContext) -> Finding | None:
         return Finding(
             "input-scale", "warning", "data", message, evidence={"input_size": 0.0}, advice=(USE_REAL_BATCH,)
         )
+    if finding := _one_feature(context):
+        return finding
     large = context.large_input
     if large is not None:
         saturates = any((node.saturated or 0.0) > limits.saturated_alone for node in large.nodes)
@@ -46,7 +48,7 @@ def check(context: RuleContext) -> Finding | None:
     return None
 
 
-def one_feature(context: RuleContext) -> Finding | None:
+def _one_feature(context: RuleContext) -> Finding | None:
     """A norm after the first layer does not help, as that feature has drowned the others by then."""
     limit = context.limits.off_scale_feature
     for node in context.graph.nodes:
@@ -90,7 +92,6 @@ def _finding(stage: Stage, problem: str) -> Finding:
 
 
 RULES = (
-    Rule("input-scale", one_feature, "traced", Rank.DATA - 1),
     Rule("input-scale", check, "traced", Rank.DATA),
     Rule("input-scale", small_feature, "suspect", Rank.SUSPECT + 45, leads_to=("stall",)),
     Rule("input-scale", small_feature_once_level, "later", Rank.SUSPECT + 46, leads_to=("stall",)),

@@ -91,7 +91,7 @@ def constant_term(context: RuleContext) -> Finding | None:
 def under_no_grad(context: RuleContext) -> Finding | None:
     """It is how a pretrained trunk is frozen. An untrained one that the optimizer holds is meant to learn."""
     graph, optimizer = context.graph, context.record.optimizer
-    nodes = [node for node in _starved(context) if not node.tracks_gradient]
+    nodes = [node for node in _starved(context) if not (node.tracks_gradient or node.in_custom_function)]
     if optimizer is None or optimizer.count > 1 or not _is_untrained_trunk(graph, nodes):
         return None
     return _finding(nodes, nodes[0], "They run under no_grad, and have not been trained.", RECONNECT)
