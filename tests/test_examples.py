@@ -116,3 +116,10 @@ def test_fine_tuning_repairs_only_the_new_head(run_example):
     assert callback.findings == []
     assert example["test_accuracy"] > 0.9
     assert not has_alarm("runs/fine_tune")
+
+
+def test_following_the_scaling_check_levels_a_transformer():
+    example = runpy.run_path(str(EXAMPLES / "scale_transformer.py"))  # without its sweep of 42 runs
+    assert [finding.cause for finding in example["scaling"].findings] == ["learning-rate"] and example["rescaled"].ok
+    losses = {name: example["final_loss"](256, example[name], 0.04) for name in ("adam", "scaled_adam")}
+    assert losses["scaled_adam"] < 2.5 < losses["adam"]

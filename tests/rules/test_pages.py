@@ -11,7 +11,7 @@ from initwatch.rules.thresholds import Thresholds
 
 ROOT = Path(__file__).parents[2]
 RULE_PAGES = ROOT / "initwatch" / "pages"
-GUIDES = [ROOT / "docs" / "rules.md", ROOT / "docs" / "repair.md"]
+GUIDES = [ROOT / "docs" / "rules.md", ROOT / "docs" / "repair.md", ROOT / "docs" / "scaling.md"]
 
 each_rule = pytest.mark.parametrize("name", NAMES)
 
