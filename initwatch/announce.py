@@ -7,7 +7,7 @@ import sys
 
 from tqdm import tqdm
 
-from initwatch.display.text import printable
+from initwatch.wording import printable
 from initwatch.findings import Finding
 
 LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}

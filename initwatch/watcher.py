@@ -23,7 +23,8 @@ from initwatch.capture.loop.schedule import Schedule
 from initwatch.capture.model import unsupported
 from initwatch.capture.model.index import ModelIndex, Patterns, as_one_model
 from initwatch.capture.model.unsupported import Unmeasurable
-from initwatch.display.text import printable, verdict
+from initwatch.display.text import verdict
+from initwatch.wording import printable
 from initwatch.findings import SEVERITIES, Finding, Severity
 from initwatch.logbook import Logbook
 from initwatch.records import StepPoint, StepRecord

@@ -13,7 +13,7 @@ from initwatch.announce import say
 from initwatch.capture import distributed
 from initwatch.capture.loop.schedule import Schedule
 from initwatch.capture.model.unsupported import Unmeasurable
-from initwatch.display.text import printable
+from initwatch.wording import printable
 from initwatch.findings import Finding, Severity
 from initwatch.integrations.spawn import Address
 from initwatch.integrations.trackers import Trackers
