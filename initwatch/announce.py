@@ -7,8 +7,8 @@ import sys
 
 from tqdm import tqdm
 
-from initwatch.wording import printable
 from initwatch.findings import Finding
+from initwatch.wording import printable
 
 LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 

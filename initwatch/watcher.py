@@ -24,13 +24,13 @@ from initwatch.capture.model import unsupported
 from initwatch.capture.model.index import ModelIndex, Patterns, as_one_model
 from initwatch.capture.model.unsupported import Unmeasurable
 from initwatch.display.text import verdict
-from initwatch.wording import printable
 from initwatch.findings import SEVERITIES, Finding, Severity
 from initwatch.logbook import Logbook
 from initwatch.records import StepPoint, StepRecord
 from initwatch.report import Report
 from initwatch.rules.engine import Engine
 from initwatch.rules.options import RulesOption, as_rules
+from initwatch.wording import printable
 
 open_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 

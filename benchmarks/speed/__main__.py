@@ -16,13 +16,15 @@ def main() -> int:
     if not ALLOCATOR.keys() <= os.environ.keys():
         os.execve(sys.executable, [sys.executable, "-m", speed.__name__, *sys.argv[1:]], {**ALLOCATOR, **os.environ})
 
+    import torch
+
     from benchmarks.speed import growth, interfaces, overhead, preflight, runner
     from benchmarks.speed.lockstep import JobFailed
     from benchmarks.speed.results import Options, Result
     from benchmarks.speed.workloads import WORKLOADS
 
     functions = [overhead.peers, overhead.default, overhead.compiled, preflight.check, preflight.fix]
-    functions += [growth.memory, growth.logs, growth.layers, interfaces.interfaces, runner.run]
+    functions += [preflight.scaling, growth.memory, growth.logs, growth.layers, interfaces.interfaces, runner.run]
     sections = {function.__name__: function for function in functions}
 
     parser = argparse.ArgumentParser(description=speed.__doc__)
@@ -36,7 +38,9 @@ def main() -> int:
 
     options = Options(args.device, tuple(args.model or ()), args.full)
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
-    print(f"{args.device}, one thread, {os.cpu_count()} {platform.machine()} cores; {libraries}")
+    print(
+        f"{args.device}, {torch.get_num_threads()} of {os.cpu_count()} {platform.machine()} cores in use; {libraries}"
+    )
     verdicts = []
     for name in args.sections or sections:
         print(f"\n{name}: {sections[name].__doc__}", flush=True)

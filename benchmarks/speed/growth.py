@@ -5,21 +5,23 @@ from __future__ import annotations
 import re
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
 from benchmarks.speed import monitors
 from benchmarks.speed.lockstep import Lap, alone
 from benchmarks.speed.monitors import Monitor, is_recorded
-from benchmarks.speed.overhead import steady_extras
+from benchmarks.speed.overhead import race
 from benchmarks.speed.results import Options, Result, at_most
-from benchmarks.speed.workloads import TINY, WORKLOADS, Training, Workload, tower
+from benchmarks.speed.workloads import TINY, WORKLOADS, Training, Workload, fading_tower, tower
 
 MEGABYTE = 1e6
-LINEAR_SLACK = 1.25
-"""Time counts as linear if a layer among 2,000 costs at most this many times what one among 200 does."""
+OPENING_STEPS = 60
+"""Eight of them are recorded."""
 
 
 def _peak_bytes(device: str) -> int:
@@ -41,9 +43,11 @@ def _peaks(workload: Workload, monitor: Monitor, rounds: list[int], device: str,
 
 def memory(options: Options) -> Iterator[Result]:
     """peak resident memory (on a GPU, peak allocated memory), each run in a new interpreter"""
-    for model in options.models("gpt2-small-batch"):
+    workloads = {model: WORKLOADS[model] for model in options.models("gpt2-small-batch")}
+    workloads["mlp, 128 batches a step"] = replace(WORKLOADS["mlp"], batches_a_step=128)
+    for model, workload in workloads.items():
         plain, watched = (
-            alone(partial(_peaks, WORKLOADS[model], monitor, [5], options.device), fresh=True).value[0]
+            alone(partial(_peaks, workload, monitor, [5], options.device), fresh=True).value[0]
             for monitor in (monitors.unwatched, monitors.watched)
         )
         note = f"{(watched - plain) / MEGABYTE:+.0f} MB on {plain / MEGABYTE:.0f} MB"
@@ -67,10 +71,14 @@ def logs(_options: Options) -> Iterator[Result]:
 
 
 def layers(options: Options) -> Iterator[Result]:
-    """extra time per recorded step as the number of layers grows"""
-    per_layer = {}
-    for count in (200, 600, 2000):
-        extra = steady_extras(tower(count), {"watched": monitors.watched_every_step}, 24, options.device)["watched"]
-        per_layer[count] = extra.seconds / count
-        yield Result(f"{count} layers", f"{1e6 * per_layer[count]:.1f} µs a layer; {extra}")
-    yield at_most("a layer among 2,000 / a layer among 200", per_layer[2000] / per_layer[200], LINEAR_SLACK, "{:.2f}")
+    """extra time at default settings as the number of tiny layers grows"""
+    for kind, build in {"sound": tower, "with an alarm": fading_tower}.items():
+        extra = {}
+        for count in (200, 2000):
+            timings = race(build(count), {"watched": monitors.watched}, [1] * OPENING_STEPS, options.device)
+            watched, plain = timings["watched"].laps, timings["unwatched"].laps
+            extra[count] = sum(watched) - sum(plain)
+            yield Result(f"{kind}, {count} layers: the first {OPENING_STEPS} steps", f"{extra[count]:+.2f} s")
+        yield at_most(f"{kind}: 2,000 layers / 200 layers", extra[2000] / extra[200], 12, "{:.1f}")
+        first = (watched[1] - plain[1]) / median(plain[2:-1])
+        yield at_most(f"{kind}, 2,000 layers: the first step, in unwatched steps", first, 10, "{:+.1f}")

@@ -12,12 +12,13 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks.speed import monitors
-from benchmarks.speed.lockstep import Lap, alone, lockstep, quiet_single_thread
+from benchmarks.speed.lockstep import Lap, alone, lockstep, silence
 from benchmarks.speed.overhead import DEFAULT_STEPS, ROUND_STEPS, against_default_budget
 from benchmarks.speed.results import Options, Result
 from benchmarks.speed.workloads import WORKLOADS, Training, tower
@@ -106,7 +107,8 @@ def _rank(rank: int, watched: bool, folder: str, lap: Lap | None = None) -> None
         # The other rank must not work ahead while this one waits for its turn.
         dist.barrier()
 
-    quiet_single_thread()
+    silence()
+    torch.set_num_threads(1)  # as torchrun does
     monitors.import_watch()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=Path(folder, "rendezvous").as_uri(), rank=rank, world_size=2)

@@ -38,14 +38,13 @@ class Timing:
     error: str | None = None
 
 
-def quiet_single_thread() -> None:
-    torch.set_num_threads(1)
+def silence() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
 
 class _Stopwatch:
-    """A lap is its wall time or, if more, the CPU time of all threads, plus what they used while the job waited."""
+    """A lap is its wall time. With one torch thread, it also counts all the CPU time of background threads."""
 
     def __init__(self, pipe: Connection) -> None:
         self.pipe = pipe
@@ -57,16 +56,17 @@ class _Stopwatch:
         if on_gpu:
             torch.cuda.synchronize()
         wall, paused = time.perf_counter() - self.wall, time.process_time()
-        # With a GPU, threads spin while they wait for it, so their CPU time is no cost.
-        self.pipe.send(self.while_waiting + (wall if on_gpu else max(wall, paused - self.cpu)))
+        # Threads spin while they wait for a GPU or for each other, and then their CPU time is no cost.
+        spins = on_gpu or torch.get_num_threads() > 1
+        self.pipe.send(wall if spins else self.while_waiting + max(wall, paused - self.cpu))
         self.pipe.recv()
         self.wall, self.cpu = time.perf_counter(), time.process_time()
         self.while_waiting = self.cpu - paused
 
 
 def _work(job: Job, pipe: Connection, one_core: bool) -> None:
-    quiet_single_thread()
-    if one_core:
+    silence()
+    if one_core and torch.get_num_threads() == 1:
         # Cores differ in speed by more than the smallest target, so all jobs use the same one.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     pipe.recv()

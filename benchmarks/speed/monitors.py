@@ -53,9 +53,19 @@ def watched(training: Training, logs: str, every: int | None = None) -> Iterator
     with initwatch.watch(training.model, training.optimizer, log_dir=logs, every=every) as watcher:
         yield step
     require_watched_to_the_end(watcher.report(), next(steps))
+    if training.workload.has_alarm and watcher.report().ok:
+        raise RuntimeError("the alarm that was to be timed is not active")
 
 
 watched_every_step = partial(watched, every=1)
+
+
+def watched_in_detail(training: Training, logs: str) -> AbstractContextManager[Step]:
+    """Every step is a detailed one, as the recorded steps of default settings are. No option asks for that."""
+    from initwatch.capture.loop.schedule import Schedule
+
+    Schedule.is_detailed = lambda *_: True
+    return watched_every_step(training, logs)
 
 
 @contextmanager

@@ -17,9 +17,8 @@ ROUND_STEPS = 5
 DEFAULT_STEPS, ALLOWED_SHARE, ALLOWED_ONCE = 400, 0.01, 0.25
 LONG_RUN = 20_000
 
-SILENT_PEER = "torch-module-monitor, writing nothing"
 PEERS = {
-    SILENT_PEER: monitors.module_monitor,
+    "torch-module-monitor, writing nothing": monitors.module_monitor,
     "torch-module-monitor, TensorBoard": partial(monitors.module_monitor, writes=True),
     "monitorch, TensorBoard": monitors.monitorch,
 }
@@ -62,24 +61,23 @@ def against_default_budget(what: str, timings: Mapping[str, Timing]) -> Result:
 
 def peers(options: Options) -> Iterator[Result]:
     """extra time per recorded step, ± its standard error"""
-    rows = {"floor": monitors.floor, **PEERS, "initwatch, every=1": monitors.watched_every_step}
+    ours = {"plain step": monitors.watched_every_step, "detailed step": monitors.watched_in_detail}
+    rows = {"floor": monitors.floor, **PEERS, **ours}
     for model in options.models("mlp", "resnet", "llama"):
-        extras = steady_extras(WORKLOADS[model], rows, 40 if model == "mlp" else 24, options.device, may_fail=PEERS)
+        extras = steady_extras(WORKLOADS[model], rows, 40 if model == "mlp" else 16, options.device, may_fail=PEERS)
         for name, extra in extras.items():
             figure = str(extra) if isinstance(extra, Extra) else f"fails: {extra.strip().splitlines()[-1][:100]}"
             yield Result(f"{model}: {name}", figure)
-        ours = extras["initwatch, every=1"].seconds
-        for name in PEERS:
-            if isinstance(theirs := extras[name], Extra):
-                # On the MLP, half of the silent peer's time is about the floor.
-                limit = 1.0 if (model, name) == ("mlp", SILENT_PEER) else 0.5
-                ratio = ours / theirs.seconds if theirs.seconds > 0 else float("inf")
-                yield at_most(f"{model}: initwatch / {name}", ratio, limit, "{:.2f}")
+        cheapest = min(extras[name].seconds for name in PEERS if isinstance(extras[name], Extra))
+        # On the MLP, half of the cheapest peer's time is about the floor.
+        for name, limit in zip(ours, (0.6 if model == "mlp" else 0.5, 1.0), strict=True):
+            ratio = extras[name].seconds / cheapest if cheapest > 0 else float("inf")
+            yield at_most(f"{model}: {name} / cheapest peer", ratio, limit, "{:.2f}")
 
 
 def default(options: Options) -> Iterator[Result]:
     """extra time of 400 steps at default settings, attaching and closing included; 1% + 0.25 s is allowed"""
-    for model in options.models("mlp", "llama"):
+    for model in options.models("mlp", "mlp-with-alarm", "llama"):
         rounds = [ROUND_STEPS] * (DEFAULT_STEPS // ROUND_STEPS)
         timings = race(WORKLOADS[model], {"watched": monitors.watched}, rounds, options.device)
         watched, plain = timings["watched"].laps, timings["unwatched"].laps

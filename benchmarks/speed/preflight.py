@@ -1,4 +1,4 @@
-"""The cost of check() and fix() on GPT-2 small (124 million parameters), in training steps."""
+"""The cost of check() and fix() on GPT-2 small (124 million parameters), and of check_scaling()."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ from functools import partial
 from statistics import median
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Adam
 
 from benchmarks.edits import matrices, normal
 from benchmarks.speed.lockstep import Lap, alone
 from benchmarks.speed.results import Options, Result, at_most
-from benchmarks.speed.workloads import WORKLOADS, Training
+from benchmarks.speed.workloads import CLASSES, WORKLOADS, Training, mlp
 
 TIMED_STEPS = 3
+SCALING_STEPS = SCALING_REPEATS = 3
 
 
 def _job(model: str, device: str, entry_point: str, broken: bool, lap: Lap) -> bool:
@@ -55,4 +59,33 @@ def check(options: Options) -> Iterator[Result]:
 
 def fix(options: Options) -> Iterator[Result]:
     """the first call of fix() in a process, on a model that it has to repair"""
-    yield from _in_steps(options, "fix", 20, broken=True)
+    yield from _in_steps(options, "fix", 100, broken=True)
+
+
+def _scaling_job(widths: list[int], lap: Lap) -> None:
+    """Laps: the training that check_scaling() does, without it; then the call."""
+    from initwatch import check_scaling
+
+    def run(model: nn.Module) -> Tensor:
+        return F.cross_entropy(model(inputs), labels)
+
+    inputs, labels = torch.randn(64, 32), torch.randint(CLASSES, (64,))
+    build, adam = (lambda width: nn.Sequential(nn.Linear(32, width), mlp(8, width))), (lambda m: Adam(m.parameters()))
+    adam(build(8))  # the first optimizer imports a good part of torch
+    lap()
+    for width in widths * SCALING_REPEATS:
+        optimizer = adam(model := build(width))
+        for _ in range(SCALING_STEPS):
+            optimizer.zero_grad()
+            run(model).backward()
+            optimizer.step()
+    lap()
+    check_scaling(build, run, widths, optimizer=adam, steps=SCALING_STEPS, repeats=SCALING_REPEATS)
+    lap()
+
+
+def scaling(_options: Options) -> Iterator[Result]:
+    """check_scaling() on a 9-layer MLP, against building and training the same models without it"""
+    for widths in ([32, 64, 128], [256, 512, 1024]):
+        plain, call = alone(partial(_scaling_job, widths)).laps
+        yield Result(f"widths {widths}", f"{call:.2f} s, {call / plain:.1f} times as long")

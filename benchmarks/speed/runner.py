@@ -9,8 +9,10 @@ import tempfile
 from collections.abc import Iterator
 from statistics import fmean
 
+import torch
+
 from benchmarks.speed import monitors
-from benchmarks.speed.lockstep import JobFailed, quiet_single_thread
+from benchmarks.speed.lockstep import JobFailed, silence
 from benchmarks.speed.overhead import DEFAULT_STEPS
 from benchmarks.speed.results import Options, Result, at_most
 from benchmarks.speed.workloads import TINY, WORKLOADS, Training
@@ -50,7 +52,8 @@ def _race(model: str, steps: int, device: str) -> list[float]:
 
 
 def _train(model: str, steps: str, device: str, logs: str | None = None) -> None:
-    quiet_single_thread()
+    silence()
+    torch.set_num_threads(1)
     training = Training({**WORKLOADS, "tiny": TINY}[model], device)
     with (monitors.watched if logs else monitors.unwatched)(training, logs) as step:
         for _ in range(int(steps)):

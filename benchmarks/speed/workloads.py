@@ -32,6 +32,12 @@ def mlp(depth: int, width: int) -> nn.Module:
     return model.append(nn.Linear(width, CLASSES))
 
 
+def _fading_mlp(depth: int, width: int) -> nn.Module:
+    """PyTorch's default init loses the signal in this many layers, so an alarm lasts for the whole run."""
+    hidden = (part for _ in range(depth - 1) for part in (nn.Linear(width, width), nn.Tanh()))
+    return nn.Sequential(*hidden, nn.Linear(width, CLASSES))
+
+
 class _DampedBlock(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         return x + 0.05 * super().forward(x)
@@ -95,14 +101,21 @@ class Workload:
     model: Callable[[], nn.Module]
     batch: Callable[[], Batch]
     takes_labels: bool = False
+    has_alarm: bool = False
+    batches_a_step: int = 1
 
 
 def tower(layers: int) -> Workload:
     return Workload(partial(_tower, layers), partial(_features, 16, 16))
 
 
+def fading_tower(layers: int, width: int = 16) -> Workload:
+    return Workload(partial(_fading_mlp, layers // 2, width), partial(_features, 16, width), has_alarm=True)
+
+
 WORKLOADS = {
     "mlp": Workload(partial(mlp, 24, 256), partial(_features, 96, 256)),
+    "mlp-with-alarm": fading_tower(200, 64),
     "resnet": Workload(_small_resnet, partial(_features, 28, 3, 16, 16)),
     "llama": Workload(_small_llama, partial(_tokens, 1000, 8, 96), takes_labels=True),
     "gpt2-small-batch": Workload(_gpt2, partial(_tokens, 50257, 2, 128), takes_labels=True),
@@ -119,7 +132,7 @@ class Training:
         torch.manual_seed(0)
         self.workload = workload
         self.model = workload.model().to(device).train()
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
         self.batches = cycle([tuple(part.to(device) for part in workload.batch()) for _ in range(16)])
         if compiled:
             self.model = torch.compile(self.model)
@@ -132,7 +145,9 @@ class Training:
 
     def step(self, after_backward: Callable[[], object] | None = None) -> None:
         self.optimizer.zero_grad()
-        self.loss(next(self.batches)).backward()
+        for _ in range(self.workload.batches_a_step):
+            # A loader makes new tensors for each batch, so whatever holds on to them costs memory.
+            self.loss(tuple(part.clone() for part in next(self.batches))).backward()
         if after_backward:
             after_backward()
         self.optimizer.step()

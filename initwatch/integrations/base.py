@@ -13,7 +13,6 @@ from initwatch.announce import say
 from initwatch.capture import distributed
 from initwatch.capture.loop.schedule import Schedule
 from initwatch.capture.model.unsupported import Unmeasurable
-from initwatch.wording import printable
 from initwatch.findings import Finding, Severity
 from initwatch.integrations.spawn import Address
 from initwatch.integrations.trackers import Trackers
@@ -24,6 +23,7 @@ from initwatch.repair.search import repair
 from initwatch.report import Report
 from initwatch.rules.options import RulesOption, as_rules
 from initwatch.watcher import check_stop_on, first_reaching
+from initwatch.wording import printable
 
 STATE_VERSION = 2
 """Findings of version 1 have no source."""

@@ -122,7 +122,7 @@ class RuleContext:
                 return first
         return None
 
-    @property
+    @cached_property
     def is_pretrained(self) -> bool:
         weights = self.first_graph.weights.values() if self.first_graph else ()
         return not self.is_fresh or mostly_trained(weights)

@@ -86,7 +86,7 @@ class CallTracker:
     def follow(self, plan: Plan) -> None:
         """Measure the coming calls by `plan`. Only those before the next backward pass are traced."""
         self._plan, self._is_tracing = plan, plan.traced and not plan.replayed
-        if plan.recorded:
+        if plan.detailed:
             self._devices = None
 
     def enter(self, target: Target, args: Any, kwargs: Any) -> Leave | None:

@@ -54,7 +54,7 @@ class StatReducer:
 
     On an accelerator nothing is fetched until a number is read, and then all are in one transfer. By then the tensor is
     gone, so a number out of range reads as None, and `rescales` makes the next step rescale from the outset. No
-    tensor is widened to float64, which some devices lack.
+    tensor is widened to float64 there, which some devices lack.
     """
 
     def __init__(self) -> None:
@@ -179,6 +179,11 @@ class StatReducer:
 
     def _rescaled(self, values: Tensor, *, centred: bool) -> tuple[Number, Number]:
         """The mean, and the sum of squares: if `centred`, of the distances from the mean along the first axis."""
+        if readback.is_on_host(values) and values.element_size() <= 4:  # float64 has room for any of its squares
+            wide = values.double()
+            means = wide.mean(0) if centred else None
+            flat = (wide if means is None else wide.sub_(means)).ravel()
+            return 0.0 if means is None else means.mean().item(), flat.dot(flat).item()
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         # Subtracting a close number is exact, so a mean that dwarfs the spread costs no digits.
         first = values[:1] if centred else values.new_zeros(())

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from functools import lru_cache
+
 import numpy as np
 
 from initwatch.findings import Advice, Finding
@@ -43,18 +46,9 @@ def identical(context: RuleContext) -> Finding | None:
 
 
 def sorted_by_target(context: RuleContext) -> Finding | None:
-    targets = [batch.targets for batch in _batches(context) if batch.targets is not None]
-    if len(targets) < FEWEST_BATCHES or any(rows.shape[1] != targets[0].shape[1] for rows in targets):
-        return None
-    pooled = np.concatenate(targets)
-    are_classes = pooled.dtype.kind == "i" or bool(np.isin(pooled, (0, 1)).all())
+    are_classes, share = _spread_in_batch(tuple(_batches(context)))
     if not (are_classes or context.course.is_measure):  # the targets of a value function drift as it learns
         return None
-    spread = _impurity if are_classes else _variance
-    overall = spread(pooled)
-    if not overall > (2 * FEWEST_OTHERS / len(pooled) if are_classes else 0.0):
-        return None
-    share = float(np.mean([spread(rows) for rows in targets])) / overall
     if not share < context.limits.sorted_batches ** (1 if are_classes else 2):
         return None
     alike = "hold a single class, or nearly so" if are_classes else "each hold nearly the same target"
@@ -63,6 +57,21 @@ def sorted_by_target(context: RuleContext) -> Finding | None:
         "targets, and it forgets the others."
     )
     return Finding("batch-order", "warning", "data", message, evidence={"spread_in_batch": share}, advice=(SHUFFLE,))
+
+
+@lru_cache(maxsize=4)  # the samples are of the first batches, so most records bring the same ones
+def _spread_in_batch(batches: tuple[BatchSample, ...]) -> tuple[bool, float]:
+    """Whether the targets are classes, and their spread within a batch over that in all; 1 where it cannot be told."""
+    targets = [batch.targets for batch in batches if batch.targets is not None]
+    if len(targets) < FEWEST_BATCHES or any(rows.shape[1] != targets[0].shape[1] for rows in targets):
+        return False, 1.0
+    pooled = np.concatenate(targets)
+    are_classes = pooled.dtype.kind == "i" or bool(np.isin(pooled, (0, 1)).all())
+    spread = _impurity if are_classes else _variance
+    overall = spread(pooled)
+    if not overall > (2 * FEWEST_OTHERS / len(pooled) if are_classes else 0.0):
+        return are_classes, 1.0
+    return are_classes, float(np.mean([spread(rows) for rows in targets])) / overall
 
 
 def _batches(context: RuleContext) -> list[BatchSample]:
@@ -77,8 +86,8 @@ def _is_same(one: BatchSample, other: BatchSample) -> bool:
 
 def _impurity(rows: np.ndarray) -> float:
     """The chance that two samples have different labels."""
-    counts = np.unique(rows[:, 0] if rows.shape[1] == 1 else rows, axis=0, return_counts=True)[1]
-    return 1 - float((counts * (counts - 1)).sum()) / (len(rows) * (len(rows) - 1))
+    counts = Counter(map(tuple, rows.tolist())).values()
+    return 1 - sum(count * (count - 1) for count in counts) / (len(rows) * (len(rows) - 1))
 
 
 def _variance(rows: np.ndarray) -> float:

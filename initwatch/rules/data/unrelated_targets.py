@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
 from initwatch.findings import Advice, Finding
+from initwatch.records import BatchSample
 from initwatch.rules.context import RuleContext
 from initwatch.rules.mistakes import levels_off_above, mistake
 from initwatch.rules.rule import Rank, Rule
@@ -43,17 +45,17 @@ def shifted_twice(context: RuleContext) -> Finding | None:
 
 
 def after_stall(context: RuleContext) -> Finding | None:
-    batches = [b for b in context.record.batches if b.targets is not None and b.inputs.dtype.kind == "f"]
-    pairs = [(b.inputs, b.targets) for b in batches if b.targets is not None]
-    pairs = [(x, y) for x, y in pairs if (x.shape[1], y.shape[1]) == (pairs[0][0].shape[1], pairs[0][1].shape[1])]
-    if sum(len(x) for x, _ in pairs) < FEWEST_SAMPLES:
-        return None
-    inputs, targets = (np.concatenate(part)[:MOST_SAMPLES] for part in zip(*pairs, strict=True))
-    neighbours = _neighbours(inputs.astype(np.float64)) if np.isfinite(inputs).all() else None
-    if neighbours is None or not (score := _agreement(targets, neighbours)) < BY_CHANCE:
+    paired = (b for b in context.record.batches if b.targets is not None and b.inputs.dtype.kind == "f")
+    batches: list[BatchSample] = []
+    count = 0
+    for batch in paired:
+        if count < MOST_SAMPLES and _widths(batch) == _widths(batches[0] if batches else batch):
+            batches.append(batch)
+            count = min(count + len(batch.inputs), MOST_SAMPLES)
+    if count < FEWEST_SAMPLES or not (score := _relation(tuple(batches))) < BY_CHANCE:
         return None
     message = (
-        f"Targets unrelated to the inputs: the model learns next to nothing, and among {len(inputs)} samples, those "
+        f"Targets unrelated to the inputs: the model learns next to nothing, and among {count} samples, those "
         "with nearly the same input agree on their target or label no more often than any two. They seem to have been "
         "shuffled or ordered apart."
     )
@@ -64,17 +66,31 @@ def while_memorising(context: RuleContext) -> Finding | None:
     return after_stall(context) if levels_off_above(context, MEMORISED) else None
 
 
+def _widths(batch: BatchSample) -> list[int]:
+    return [rows.shape[1] for rows in (batch.inputs, batch.targets) if rows is not None]
+
+
+@lru_cache(maxsize=4)  # the samples are of the first batches, so most records bring the same ones
+def _relation(batches: tuple[BatchSample, ...]) -> float:
+    """The agreement of neighbours' targets; infinite where it cannot be told."""
+    inputs = np.concatenate([batch.inputs for batch in batches])[:MOST_SAMPLES]
+    targets = np.concatenate([batch.targets for batch in batches if batch.targets is not None])[:MOST_SAMPLES]
+    neighbours = _neighbours(inputs.astype(np.float64)) if np.isfinite(inputs).all() else None
+    return math.inf if neighbours is None else _agreement(targets, neighbours)
+
+
 def _neighbours(inputs: np.ndarray) -> np.ndarray | None:
     """Each sample's nearest others, if those are near enough to tell anything."""
-    if len(np.unique(inputs)) <= 2:  # one bit can change any answer
+    if ((inputs == inputs.min()) | (inputs == inputs.max())).all():  # one bit can change any answer
         return None
     scaled = (inputs - inputs.mean(0)) / np.maximum(np.ptp(inputs, axis=0), 1e-30)
     lengths = np.square(scaled).sum(1)
     distances = lengths[:, None] + lengths - 2 * scaled @ scaled.T
     usual = distances.mean()
     distances[distances <= 1e-9 * usual] = np.inf  # the sample itself, perhaps drawn twice
-    nearest = distances.argpartition(NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
-    return nearest if np.median(distances.min(1)) < CLOSE_NEIGHBOURS * usual else None
+    if not np.median(distances.min(1)) < CLOSE_NEIGHBOURS * usual:
+        return None
+    return distances.argpartition(NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
 
 
 def _agreement(targets: np.ndarray, neighbours: np.ndarray) -> float:
