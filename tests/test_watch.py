@@ -241,3 +241,11 @@ assert not {"lightning", "pytorch_lightning", "transformers", "plotly"} & set(sy
 def test_the_next_recorded_step_is_the_schedules(every, step):
     is_recorded = is_default_step if every is None else lambda number: number % every == 0
     assert Schedule(every).next_recorded(step) == next(filter(is_recorded, itertools.count(step + 1)))
+
+
+def test_a_compiled_model_is_replayed_rarely_after_step_500():
+    steps = itertools.accumulate(
+        range(4), lambda step, _: Schedule(None).next_recorded(step, is_replayed=True), initial=400
+    )
+    assert list(steps) == [400, 450, 500, 1000, 1500]
+    assert Schedule(50).next_recorded(500, is_replayed=True) == 550

@@ -23,14 +23,14 @@ Step = Callable[[], None]
 Monitor = Callable[[Training, str], AbstractContextManager[Step]]
 
 
-def is_recorded(step: int) -> bool:
+def is_recorded(step: int, compiled: bool = False) -> bool:
     """initwatch's documented default schedule."""
-    return step in (0, 1, 2, 4, 8, 16, 32) or step % (50 if step <= 5000 else 500) == 0
+    return step in (0, 1, 2, 4, 8, 16, 32) or step % (50 if step <= (500 if compiled else 5000) else 500) == 0
 
 
-def require_watched_to_the_end(report: Report, steps: int) -> None:
+def require_watched_to_the_end(report: Report, steps: int, compiled: bool = False) -> None:
     """initwatch detaches itself after an internal fault, which would make it look cheap."""
-    due = next(step for step in reversed(range(steps)) if is_recorded(step))
+    due = next(step for step in reversed(range(steps)) if is_recorded(step, compiled))
     if not report.layers or report.step < due:
         raise RuntimeError(f"initwatch stopped recording before step {due}")
 
@@ -52,7 +52,7 @@ def watched(training: Training, logs: str, every: int | None = None) -> Iterator
 
     with initwatch.watch(training.model, training.optimizer, log_dir=logs, every=every) as watcher:
         yield step
-    require_watched_to_the_end(watcher.report(), next(steps))
+    require_watched_to_the_end(watcher.report(), next(steps), training.is_compiled)
     if training.workload.has_alarm and watcher.report().ok:
         raise RuntimeError("the alarm that was to be timed is not active")
 

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from benchmarks.speed import monitors
 from benchmarks.speed.lockstep import Timing, lockstep
-from benchmarks.speed.monitors import Monitor, is_recorded
+from benchmarks.speed.monitors import Monitor
 from benchmarks.speed.results import Extra, Options, Result, at_most
 from benchmarks.speed.workloads import WORKLOADS, Workload
 
@@ -91,7 +91,8 @@ def default(options: Options) -> Iterator[Result]:
 
 def compiled(options: Options) -> Iterator[Result]:
     """extra time under torch.compile at default settings"""
-    steps = LONG_RUN if options.full else 1000
+    steps = LONG_RUN if options.full else 501
+    is_recorded = partial(monitors.is_recorded, compiled=True)
     alike = (list(own) for _, own in groupby(range(SETTLING_STEPS, steps), is_recorded))
     later = [own[start : start + ROUND_STEPS] for own in alike for start in range(0, len(own), ROUND_STEPS)]
     rounds = [SETTLING_STEPS, *map(len, later)]

@@ -130,7 +130,7 @@ class Training:
 
     def __init__(self, workload: Workload, device: str = "cpu", compiled: bool = False) -> None:
         torch.manual_seed(0)
-        self.workload = workload
+        self.workload, self.is_compiled = workload, compiled
         self.model = workload.model().to(device).train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
         self.batches = cycle([tuple(part.to(device) for part in workload.batch()) for _ in range(16)])

@@ -40,7 +40,8 @@ class StepPlanner:
         )
 
     def recorded(self, record: StepRecord, plan: Plan) -> None:
-        self._due, self._has_probed = self._schedule.next_recorded(record.step), self._has_probed or plan.probed
+        self._due = self._schedule.next_recorded(record.step, is_replayed=plan.replayed)
+        self._has_probed |= plan.probed
         if record.dataflow is not None and self.last_detailed is None:
             self._first = record.step
             inside = (node for node in record.dataflow.nodes if node.layer is not None)

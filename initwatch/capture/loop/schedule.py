@@ -41,8 +41,9 @@ def is_default_step(step: int) -> bool:
     return step % _gap(step) == 0
 
 
-def _gap(step: int) -> int:
-    return 50 if step <= 5000 else 500
+def _gap(step: int, is_replayed: bool = False) -> int:
+    """A replay costs more than a whole step, so replays become rare sooner."""
+    return 50 if step <= (500 if is_replayed else 5000) else 500
 
 
 class Schedule:
@@ -55,11 +56,11 @@ class Schedule:
             raise ValueError(f"every must be at least 1, not {every}; None records on the default schedule")
         self._every = every
 
-    def next_recorded(self, step: int) -> int:
+    def next_recorded(self, step: int, *, is_replayed: bool = False) -> int:
         """The first after `step`."""
         if self._every is None and step < 32:
             return 1 << step.bit_length()
-        gap = self._every or _gap(step + 1)
+        gap = self._every or _gap(step + 1, is_replayed)
         return step + gap - step % gap
 
     def is_detailed(self, step: int, last_detailed: int) -> bool:
