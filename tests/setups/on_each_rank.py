@@ -247,7 +247,15 @@ def test_repair_leaves_the_ranks_equal(wrap, repair):
     assert_ranks_equal(model)
 
 
-@pytest.mark.parametrize("wrap", MAIN_WRAPS)
+def test_fsdp2_fix_after_an_evaluation_has_left_the_weights_gathered():
+    model, data = sharded(Run(faulty=True).model), share(harness.batch(0))
+    with torch.no_grad():
+        loss_of(model, data)
+    assert initwatch.fix(model, partial(loss_of, model, data)).after.ok
+    assert_ranks_equal(model)
+
+
+@pytest.mark.parametrize("wrap", [*MAIN_WRAPS, "ddp-static-graph"])
 def test_check_changes_nothing(wrap):
     states = []
     for checks in (False, True):

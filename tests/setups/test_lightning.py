@@ -1,6 +1,7 @@
 """InitWatchCallback in one process."""
 
 import csv
+import json
 import sys
 from functools import partial
 from importlib import import_module
@@ -407,3 +408,56 @@ def test_fabric(variant):
 
     mixed = harness.autocast_backward(torch.bfloat16)
     assert_works(train, backward=mixed if variant == "bf16-mixed" else harness.plain_backward)
+
+
+def test_manual_accumulation_is_one_step_and_no_mistake():
+    class Accumulates(Manual):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(Module.training_step(self, batch, batch_idx) / 2)
+            if batch_idx % 2:
+                for optimizer in self.optimizers():
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+    run = Run(Accumulates)
+    trainer_for(run).fit(run.model, loader(range(12), micro_batches=2))
+    assert_silent(run.watcher)
+    assert run.watcher.report().layers
+
+
+def test_optimizers_that_are_made_anew_in_each_epoch_are_followed():
+    class Restarts(Module):
+        def on_train_epoch_start(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    run = Run(Restarts)
+    fit(run, max_epochs=3)
+    assert_silent(run.watcher)
+    assert run.watcher.report().step == 3 * harness.STEPS - 1
+
+
+def test_a_resumed_fit_is_not_repaired_though_its_checkpoint_knows_no_callback():
+    first = Run(Module, faulty=True, watched=False)
+    fit(first, max_steps=1).save_checkpoint("early.ckpt")
+    run = Run(Module, faulty=True)
+    trainer_for(run, {"fix": True}, max_steps=3).fit(run.model, loader(), ckpt_path="early.ckpt")
+    assert run.watcher.repair is None
+
+
+def test_two_callbacks_keep_their_layers_and_their_states_apart():
+    run, second = Run(Module), InitWatchCallback(include="head")
+    fit(run, {"include": "stem"}, callbacks=[second]).save_checkpoint("both.ckpt")
+    assert (list(run.watcher.report().layers), list(second.report().layers)) == (["stem"], ["head"])
+    assert {"InitWatchCallback", "InitWatchCallback-2"} <= set(torch.load("both.ckpt", weights_only=True)["callbacks"])
+
+
+def test_state_of_version_1_opens_whole():
+    state = json.loads((Path(__file__).parent / "samples" / "callback_state_1.json").read_text())
+    callback = InitWatchCallback()
+    callback.load_state_dict(state)
+    (stored,), (finding,) = state["findings"], callback.findings
+    for key in ("rule", "cause", "severity", "step", "message", "evidence"):
+        assert getattr(finding, key) == stored[key]
+    assert list(finding.layers) == stored["layers"]
+    assert [advice.code for advice in finding.advice] == [advice["code"] for advice in stored["advice"]]
+    assert [own.rule for own in finding.consequences] == [own["rule"] for own in stored["consequences"]]
