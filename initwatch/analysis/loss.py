@@ -132,7 +132,8 @@ class LossGraph:
             parts = [part for part in self.inputs_of(node) if part.differentiable]
             if node.index in supervised and self._is_additive(node) and node not in compared:
                 # A penalty on the weights has no node of its own, and may have been computed before the model ran.
-                has_penalty = node.kind == "sum" and node.size == len(node.inputs) == 1 and not any(node.numbers)
+                adds_number = any(number is not None for number in node.numbers)
+                has_penalty = node.kind == "sum" and node.size == len(node.inputs) == 1 and not adds_number
                 if has_penalty:
                     penalty = (node.mean or 0.0) - sum(part.mean or 0.0 for part in parts)
                     terms.append(Term(node, node, _share(node, penalty), 1.0, False))

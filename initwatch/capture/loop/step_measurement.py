@@ -95,7 +95,8 @@ class StepMeasurement:
                 summary = summarise(record, self._model_index, self._reducer, passes)
                 if traced is not None:
                     add_dataflow(summary, self._model_index, traced)
-            summary.take_weight_gradients(self._model_index, step.latest_squares | step.stepped_squares)
+            squares, are_stored = step.latest_squares | step.stepped_squares, all(p.accumulates for p in passes)
+            summary.take_weight_gradients(self._model_index, squares, are_stored=are_stored)
         self.summary = summary
         return summary
 

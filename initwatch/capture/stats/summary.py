@@ -44,8 +44,13 @@ class Summary:
     reached: set[int] = field(default_factory=set)
     """The ids of the tensors whose copies got a gradient in a replay."""
 
-    def take_weight_gradients(self, model_index: ModelIndex, by_id: Mapping[int, Number]) -> None:
-        """If no layer was measured, those with a gradient stand for the layers that ran."""
+    def take_weight_gradients(
+        self, model_index: ModelIndex, by_id: Mapping[int, Number], *, are_stored: bool = True
+    ) -> None:
+        """If no layer was measured, those with a gradient stand for the layers that ran.
+
+        `autograd.grad` stores none in `.grad`, so only a layer's output then shows that a gradient has reached it.
+        """
         if not self.layer_sums:
             trained = (info for info in model_index.selected if any(id(w) in by_id for w in info.weights()))
             self.layer_sums = {info.name: LayerSums(type(info.module).__name__) for info in trained}
@@ -58,7 +63,7 @@ class Summary:
                 self.sharded, self.replicas = True, replicas(weights[0])
             # A hook may have used the gradient, and cleared it, during the backward pass.
             elif not numbers and any(w.requires_grad and not compat.accumulation_hooks(w) for w in weights):
-                without_gradient.append(name)
+                without_gradient += [name] * (are_stored or sums.gradient_squares is None)
         self.gradient_squares = read_sum(by_id.values()) if by_id else None
         self.record = replace(self.record, without_gradient=tuple(without_gradient))
 

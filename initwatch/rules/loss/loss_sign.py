@@ -34,7 +34,7 @@ def once_falling(context: RuleContext) -> Finding | None:
 
 def suspected(context: RuleContext) -> Finding | None:
     loss = context.loss_graph
-    if (context.record.loss or 0.0) >= 0:
+    if not (context.record.loss or 0.0) < 0:  # NaN has no sign
         return None
     wrong = [node for node, target in loss.comparisons if _direction(loss, node, target) < -UNANIMOUS]
     if wrong:

@@ -15,6 +15,7 @@ PUSH_APART = Advice(
     "Check whether one output for every input would minimise this loss. If so, add a term that pushes different "
     "samples apart, such as negatives or a variance penalty.",
 )
+FEWEST_ROWS = 8
 
 
 def exploding(context: RuleContext) -> Finding | None:
@@ -82,6 +83,8 @@ def collapse(context: RuleContext) -> Finding | None:
     first, recent, course = context.opening[0], context.recent[-FEWEST_IN_A_TREND:], context.course
     if not first.signal_share or context.age < context.limits.plateau_steps or not course.is_steady:
         return None
+    if not _can_show_collapse(context):
+        return None
     limit = min(context.limits.collapsed, first.signal_share * context.limits.collapsed_since_start)
     is_right = course.constant is not None and course.level < context.limits.plateau * course.constant
     if is_right or not all(digest.signal_share is not None and digest.signal_share < limit for digest in recent):
@@ -99,6 +102,12 @@ def collapse(context: RuleContext) -> Finding | None:
     message += f" {damage_reason(cause)}" * (cause != "unknown")
     advice = (PUSH_APART,) if cause == "unknown" else damage_advice(cause)
     return Finding("collapse", "warning", cause, message, (name,), evidence=evidence, advice=advice)
+
+
+def _can_show_collapse(context: RuleContext) -> bool:
+    """A few samples may be alike, and a value function is right to give much the same for neighbouring states."""
+    rows = max((head.samples for head in context.loss_graph.heads), default=FEWEST_ROWS)
+    return rows >= FEWEST_ROWS and (context.course.is_measure or context.record.direction_spread is not None)
 
 
 RULES = (

@@ -63,12 +63,17 @@ def by_overflow(context: RuleContext) -> Finding | None:
 
 
 def _is_start(context: RuleContext) -> bool:
-    return context.is_fresh and context.record.step == context.first.step
+    """Also in later steps, while the values still come from where they came from in the first."""
+    first, now = context.first.origin, context.record.origin
+    lasts = first is not None and now is not None and (first.place, first.operation) == (now.place, now.operation)
+    return context.is_fresh and (context.record.step == context.first.step or lasts)
 
 
 def _is_overflow(context: RuleContext, origin: Origin) -> bool:
-    if origin.place in ("input", "batch", "targets", "state"):
+    if origin.place in ("input", "batch", "targets"):
         return False
+    if origin.place == "state":
+        return _is_start(context)  # the first gradients' squares did not fit
     if origin.place == "update" and context.record.optimizer is not None and context.record.optimizer.eps_underflows:
         return True
     if origin.place == "parameter":

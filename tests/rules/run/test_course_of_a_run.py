@@ -127,8 +127,9 @@ def test_a_loss_that_never_gets_past_a_constant_prediction():
     model, shares = mlp(2), torch.tensor([0.8, 0.05, 0.05, 0.05, 0.05])
     watcher = watched(model, 201, lambda step: F.cross_entropy(model(batch(step)[0]), shares.multinomial(32, True)))
     [finding] = watcher.findings
-    assert finding.rule == "plateau"
-    assert finding.evidence["constant_loss"] == pytest.approx(-(shares * shares.log()).sum().item(), rel=0.15)
+    [plateau] = finding.consequences
+    assert (finding.rule, plateau.rule) == ("unrelated-targets", "plateau")
+    assert plateau.evidence["constant_loss"] == pytest.approx(-(shares * shares.log()).sum().item(), rel=0.15)
 
 
 def test_two_views_that_collapse_to_one_direction():
@@ -145,7 +146,7 @@ def test_two_views_that_collapse_to_one_direction():
 def test_a_nan_batch_is_no_consequence_of_a_slow_start():
     model = mlp(20)
     watcher = watched(
-        model, 60, lambda step: loss_of(model, (batch()[0] * (math.nan if step == 41 else 1), batch()[1]))
+        model, 60, lambda step: loss_of(model, (batch(step)[0] * (math.nan if step == 41 else 1), batch(step)[1]))
     )
     assert summary(watcher) == [("vanishing", "init", 0), ("non-finite", "data", 41)]
 
@@ -155,3 +156,42 @@ def test_an_active_alarm_is_not_traced_again_at_every_record():
     model = Net(lambda m, x: modes.append(torch._C._len_torch_function_stack()) or m.body(x), body=mlp(20))
     assert not watched(model, 301).report().ok
     assert [step for step, count in enumerate(modes) if count] == [0, 100]
+
+
+@pytest.mark.parametrize(("is_cut", "expected"), [(False, []), (True, [("cut-graph", "code", 0)])])
+def test_updates_by_hand_from_autograd_grad(is_cut, expected):
+    body = mlp(3, draw=he)
+    model = Net(lambda m, x: m.body[2:](m.body[:2](x).detach()) if is_cut else m.body(x), body=body)
+    weights = list(model.parameters())
+    with initwatch.watch(model) as watcher:
+        for step in range(40):
+            loss = loss_of(model, batch(step))
+            for weight, gradient in zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True):
+                weight.data -= 0 if gradient is None else 0.05 * gradient
+    assert summary(watcher) == expected
+
+
+def test_a_loss_that_is_nan_from_the_start_has_no_wrong_sign():
+    model = mlp(3)
+    watcher = watched(model, 3, lambda step: loss_of(model, batch(step)) + (model(batch()[0]) - 50).log().mean())
+    assert [rule for rule, *_ in summary(watcher)] == ["non-finite"]
+
+
+def test_an_optimizer_state_that_overflows_at_once_follows_from_the_start():
+    model = mlp(3, draw=lambda weight: nn.init.normal_(weight, std=1e10))
+    watcher = watched(model, 3, optimizer=torch.optim.Adam(model.parameters()))
+    [finding] = alarms(watcher.findings)
+    assert finding.cause == "init" and any("exp_avg_sq" in later.message for later in finding.consequences)
+
+
+@pytest.mark.parametrize(("rows", "is_policy"), [(5, False), (32, True)])
+def test_a_value_head_on_neighbouring_states_has_not_collapsed(rows, is_policy):
+    model = mlp(3, draw=he)
+
+    def loss(step):
+        states = batch(step)[0][:rows]
+        values = model(states if step < 10 else states[0] + 1e-3 * states)
+        error = (values - states[0, :5]).square().mean()
+        return error - 0.01 * (torch.randn(rows) * values.log_softmax(1)[:, 0]).mean() if is_policy else error
+
+    assert "collapse" not in [finding.rule for finding in watched(model, 301, loss, sgd(model, 0.01)).findings]
