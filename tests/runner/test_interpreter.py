@@ -63,7 +63,10 @@ def test_what_the_program_sees(target):
         ("def load():\n    open('absent')\ntry:\n    load()\nexcept OSError:\n    raise ValueError('bad')", 1),
         ("def broken(:", 1),
         ("import sys\nsys.excepthook = lambda kind, *_: print(kind)\n1 / 0", 1),
-        ("import signal\ntry:\n    signal.raise_signal(signal.SIGINT)\nfinally:\n    print('saved')", -signal.SIGINT),
+        (
+            "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\ntry:\n    signal.raise_signal(signal.SIGINT)\nfinally:\n    print('saved')",
+            -signal.SIGINT,
+        ),
         ("import threading\nthreading.Timer(0.1, print, ['late']).start()", 0),
     ],
 )
