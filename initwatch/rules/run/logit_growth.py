@@ -34,7 +34,8 @@ def attention(context: RuleContext) -> Finding | None:
         return None
     message = (
         f"Attention scores grow: the largest, in {layer(name)}, was {number(first.attention or 0)} at step "
-        f"{first.step} and is {number(scores[name])}. Each query then sees a single key, and its gradient vanishes."
+        f"{first.step} and is {number(scores[name])}. Each query then sees a single key, and its gradient vanishes. "
+        "The higher the learning rate, the sooner this happens."
     )
     evidence = {"largest_score": scores[name], "first_largest_score": first.attention or 0.0}
     severity: Severity = "info" if context.is_solved else "warning"
