@@ -64,7 +64,9 @@ def test_what_the_program_sees(target):
         ("def broken(:", 1),
         ("import sys\nsys.excepthook = lambda kind, *_: print(kind)\n1 / 0", 1),
         (
-            "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\ntry:\n    signal.raise_signal(signal.SIGINT)\nfinally:\n    print('saved')",
+            # A background job starts with SIGINT ignored.
+            "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+            "try:\n    signal.raise_signal(signal.SIGINT)\nfinally:\n    print('saved')",
             -signal.SIGINT,
         ),
         ("import threading\nthreading.Timer(0.1, print, ['late']).start()", 0),
