@@ -10,7 +10,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Container
 from enum import Enum
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -132,6 +132,8 @@ class Copier:
         if kind in (dict, OrderedDict, list, tuple):
             return self._copy_container(value)
         if isinstance(value, SHARED) or compat.is_torch_machinery(kind):
+            return value
+        if kind is BuiltinFunctionType and type(value.__self__).__name__ == "PyCapsule":  # of a C++ extension
             return value
         if kind is FunctionType:
             return self._copy_function(value)
