@@ -72,7 +72,9 @@ def row_correlation(values: Tensor) -> tuple[float, int] | None:
         sample /= _sizes(sample.T) + TINY
     sample -= sample.sum(1, keepdims=True) / columns
     sample /= _sizes(sample)[:, None] + TINY
-    cosines = sample @ sample.T / columns
+    # NumPy's product would wake threads of its own, which then compete with torch's. Autocast leaves float64 alone.
+    wide = torch.from_numpy(sample).double()
+    cosines = (wide @ wide.T).numpy() / columns
     np.fill_diagonal(cosines, 0)
     overlap = float(np.square(cosines).sum()) * (columns - 1) / (rows * (rows - 1))
     # For a random draw, `overlap` is chi-squared over its degrees of freedom; its cube root is close to normal.

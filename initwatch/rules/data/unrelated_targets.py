@@ -83,14 +83,16 @@ def _neighbours(inputs: np.ndarray) -> np.ndarray | None:
     """Each sample's nearest others, if those are near enough to tell anything."""
     if ((inputs == inputs.min()) | (inputs == inputs.max())).all():  # one bit can change any answer
         return None
-    scaled = (inputs - inputs.mean(0)) / np.maximum(np.ptp(inputs, axis=0), 1e-30)
-    lengths = np.square(scaled).sum(1)
-    distances = lengths[:, None] + lengths - 2 * scaled @ scaled.T
-    usual = distances.mean()
-    distances[distances <= 1e-9 * usual] = np.inf  # the sample itself, perhaps drawn twice
-    if not np.median(distances.min(1)) < CLOSE_NEIGHBOURS * usual:
+    import torch  # not NumPy, whose product would wake threads of its own, which then compete with the training's
+
+    scaled = torch.from_numpy((inputs - inputs.mean(0)) / np.maximum(np.ptp(inputs, axis=0), 1e-30))
+    lengths = scaled.square().sum(1)
+    distances = (lengths[:, None] + lengths).addmm_(scaled, scaled.T, alpha=-2)
+    usual = float(distances.mean())
+    distances.masked_fill_(distances <= 1e-9 * usual, math.inf)  # the sample itself, perhaps drawn twice
+    if not distances.amin(1).median() < CLOSE_NEIGHBOURS * usual:
         return None
-    return distances.argpartition(NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
+    return distances.topk(NEIGHBOURS, largest=False).indices.numpy()
 
 
 def _agreement(targets: np.ndarray, neighbours: np.ndarray) -> float:
