@@ -175,7 +175,7 @@ def test_default_directories_never_collide():
     assert len(os.listdir("runs")) == 5
 
 
-@pytest.mark.parametrize("log_dir", [None, default_log_dir("runs/mine")])
+@pytest.mark.parametrize("log_dir", [None, default_log_dir("runs/mine")], ids=["none", "under-runs"])
 def test_a_default_directory_that_cannot_be_made_is_a_note(log_dir):
     Path("runs").touch()
     book, notes = opened(log_dir)
