@@ -15,6 +15,7 @@ from initwatch.capture.loop.loss import Loss, combined
 from initwatch.capture.loop.schedule import Plan
 from initwatch.capture.replay.calls import Call
 from initwatch.capture.stats.readback import Readback
+from initwatch.capture.stats.readings import Reading, pool_peaks
 from initwatch.capture.stats.reducer import Number, read_sum
 
 MOST_PASSES = 4096
@@ -53,6 +54,8 @@ class Step:
         self._set_aside: list[BackwardPass] = []
         self._observed: deque[tuple[int, Readback | float]] = deque(maxlen=MOST_PASSES)
         self._worst = -math.inf
+        self._peaks: dict[tuple[str, int], Reading] = {}
+        """Of the pending passes, which are used or dropped together."""
 
     def observe(self, loss: Tensor | float | None, batch: Any) -> None:
         if loss is not None:
@@ -64,6 +67,8 @@ class Step:
             self.batch = batch
 
     def add(self, backward: BackwardPass, *, is_finite: bool) -> None:
+        if self.plan.detailed:
+            self._condense(backward)
         self.pending.append(backward)
         self.passes_made += 1
         value = 0.0 if backward.loss is None else backward.loss.value
@@ -72,6 +77,14 @@ class Step:
             # Copies keep their inputs when the calls themselves must give them up.
             self._worst, self.worst_loss, self.worst_batch = badness, backward.loss, self.batch
             self.worst_calls = [call.duplicate() for call in backward.calls_in_order()]
+
+    def _condense(self, backward: BackwardPass) -> None:
+        """Keep no more tensors for many passes than for a few. Only the first two outputs and the last are judged."""
+        if not self.pending:
+            self._peaks = {}
+        pool_peaks(self._peaks, (reading for call in backward.calls for reading in call.readings))
+        for call in self.pending[-1].calls.keys() - backward.calls.keys() if len(self.pending) > 2 else ():
+            call.logits = None
 
     def drop_pending(self) -> None:
         """Their gradients were cleared before any optimizer used them."""
@@ -104,7 +117,7 @@ class Step:
         """Let go of all but the worst pass's inputs."""
         for backward in (*self.used, *self.pending) if self.plan.recorded else ():
             backward.drop_gradients()
-        self.used, self.losses, self._set_aside = [], [], []
+        self.used, self.losses, self._set_aside, self._peaks = [], [], [], {}
         self.pending.clear()
         self.batch = self.worst_batch = self.worst_loss = None
 

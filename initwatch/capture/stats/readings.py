@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from initwatch.capture import compat
 from initwatch.capture.autograd_graph import on_gradient
 from initwatch.capture.guard import Guard
 from initwatch.capture.loop.schedule import Plan
@@ -92,6 +93,20 @@ def take_reading(
             count = units.saturated_count(tensor, activation, applied=info.activation is not None)
             reading.saturated = reducer.number(count)
     return reading
+
+
+def pool_peaks(holders: dict[tuple[str, int], Reading], readings: Iterable[Reading]) -> None:
+    """Move the units' peaks into one reading for each layer and width.
+
+    Small tensors that outlive each of many batches fragment the heap, which costs far more than their own size.
+    """
+    for reading in readings:
+        if reading.peaks is not None:
+            holder = holders.setdefault((reading.layer, len(reading.peaks)), reading)
+            if holder is not reading and holder.peaks is not None:
+                with compat.unobserved():
+                    holder.peaks = torch.maximum(holder.peaks, reading.peaks)
+                reading.peaks = None
 
 
 def weight_gradients(reducer: StatReducer, infos: Iterable[ModuleInfo], scale: float = 1.0) -> dict[int, Number]:

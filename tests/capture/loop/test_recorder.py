@@ -283,3 +283,16 @@ def test_repeated_blocks_are_measured_beside_the_layers():
     report = watched(model, 1).report()
     assert list(report.layers) == ["0.inner", "1.inner", "2"]
     assert list(report.blocks) == ["0", "1"] and report.blocks["0"].activation_std == pytest.approx(wanted, 1e-3)
+
+
+def test_a_unit_is_dead_only_if_no_accumulated_batch_wakes_it():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(), nn.Linear(4, 2))
+    nn.init.eye_(model[0].weight)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with initwatch.watch(model, optimizer) as watcher:
+        for _ in range(2):
+            optimizer.zero_grad()
+            for unit in range(3):
+                model(2 * torch.eye(4)[[unit, unit]] - 1).square().mean().backward()
+            optimizer.step()
+    assert watcher.report().layers["1"].dead_fraction == 0.25
