@@ -20,7 +20,7 @@ READS = {"item", "tolist", "__float__", "__int__", "__bool__", "cpu", "numpy", "
 
 
 class Accelerator(TorchFunctionMode):
-    """Every tensor is on the device, unless it was made by `.cpu()` or from such tensors alone."""
+    """Every tensor is on the device, unless it was made by `.cpu()`, by `from_numpy` or from such tensors alone."""
 
     def __init__(self):
         super().__init__()
@@ -45,7 +45,13 @@ class Accelerator(TorchFunctionMode):
 def accelerator(monkeypatch):
     """Like a device, the mode cannot be switched off."""
     monkeypatch.setattr(readback, "is_on_host", lambda tensor: False)
-    device = Accelerator()
+    device, from_numpy = Accelerator(), torch.from_numpy
+
+    def from_host(array):  # no mode sees this function
+        device.on_host[tensor := from_numpy(array)] = True
+        return tensor
+
+    monkeypatch.setattr(torch, "from_numpy", from_host)
     monkeypatch.setattr(compat, "without_function_modes", lambda: OnlyDevice(device))
     monkeypatch.setattr(torch.Tensor, "backward", lambda self, gradient=None: run_backward(self, gradient))
     return device
