@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
 from typing import Any, Protocol
 
 import torch
@@ -35,24 +34,13 @@ Listen = Callable[[Receiver, Tensor], None]
 class Reading:
     """One call of one layer. It holds numbers, never the activation or the module."""
 
-    __slots__ = (
-        "gradients",
-        "is_unread",
-        "layer",
-        "moments",
-        "peaks",
-        "sample",
-        "saturated",
-        "signal",
-        "signal_freedom",
-    )
+    __slots__ = ("gradients", "is_unread", "layer", "moments", "peaks", "sample", "saturated", "signal_freedom")
 
     def __init__(self, layer: str) -> None:
         self.layer = layer
         self.is_unread = False
         self.moments: Moments | None = None
         self.gradients: tuple[Number, ...] = ()
-        self.signal: Number | None = None
         self.signal_freedom = 0
         self.peaks: Tensor | None = None
         self.saturated: Number | None = None
@@ -79,18 +67,18 @@ def take_reading(
         on_gradient(guard, tensor, listen, reading, sources)
     if plan is None:
         return reading
-    reading.moments = moments = reducer.moments(tensor)
+    is_detailed = plan.detailed and info.is_layer
+    samples = tensor.shape[0] if is_detailed and tensor.dim() else 1
+    reading.moments = reducer.moments(tensor, samples > 1)
     if plan.sampled and info.is_layer:
         reading.sample = sample(tensor, HISTOGRAM_SAMPLE).clone()
-    if plan.detailed and info.is_layer:
-        if tensor.dim() and (samples := len(tensor)) > 1:
-            reading.signal = reducer.spread_across_samples(tensor, moments)
-            reading.signal_freedom = moments[0] // samples * (samples - 1)
+    if is_detailed:
+        reading.signal_freedom = reading.moments[0] // samples * (samples - 1)
         activation = info.activation or info.feeds
         if activation in RECTIFIERS:
-            reading.peaks = units.unit_peaks(tensor, info.channels_first)
+            reading.peaks = reducer.once(units.unit_peaks, tensor, info.channels_first)
         elif activation in SQUASHERS and not tensor.is_complex():
-            count = units.saturated_count(tensor, activation, applied=info.activation is not None)
+            count = reducer.once(units.saturated_count, tensor, activation, info.activation is not None)
             reading.saturated = reducer.number(count)
     return reading
 
@@ -102,7 +90,7 @@ def pool_peaks(holders: dict[tuple[str, int], Reading], readings: Iterable[Readi
     """
     for reading in readings:
         if reading.peaks is not None:
-            holder = holders.setdefault((reading.layer, len(reading.peaks)), reading)
+            holder = holders.setdefault((reading.layer, reading.peaks.numel()), reading)
             if holder is not reading and holder.peaks is not None:
                 with compat.unobserved():
                     holder.peaks = torch.maximum(holder.peaks, reading.peaks)
@@ -138,13 +126,9 @@ class StepReadings:
             self._by_layer.setdefault(reading.layer, []).append(reading)
         self.last = next((r.layer for r in reversed(readings) if self._can_be_last(r)), None)
         """The layer that gradient ratios refer to."""
-        self._dead: dict[str, Number] = {}
-        for name, calls in self._by_layer.items():
-            if peaks := [reading.peaks for reading in calls if reading.peaks is not None]:
-                # A module that is used at several widths has a separate set of units for each.
-                widths = dict.fromkeys(map(len, peaks))
-                pooled = [reduce(torch.maximum, (p for p in peaks if len(p) == width)) for width in widths]
-                self._dead[name] = reducer.number(units.dead_share(torch.cat(pooled)))
+        rectified = dict.fromkeys(reading.layer for reading in readings if reading.peaks is not None)
+        peaks = [_pooled_peaks(self._by_layer[name]) for name in rectified]
+        self._dead = dict(zip(rectified, map(reducer.number, units.dead_shares(peaks)), strict=True))
 
     def _can_be_last(self, reading: Reading) -> bool:
         """It has a gradient, and is not a loss function kept as a module."""
@@ -156,20 +140,18 @@ class StepReadings:
     def layer_sums(self) -> dict[str, LayerSums]:
         layer_sums = {}
         for name, calls in self._by_layer.items():
-            sums = layer_sums[name] = LayerSums(
-                type(self._modules[name].module).__name__, dead=read(self._dead.get(name))
-            )
+            sums = layer_sums[name] = LayerSums(type(self._modules[name].module).__name__)
             gradients: list[Number] = []
             signals: list[Number] = []
             saturated: list[Number] = []
             for reading in calls:
                 gradients += reading.gradients
                 if reading.moments is not None:
-                    size, total, deviations = reading.moments
+                    size, total, deviations, signal = reading.moments
                     sums.add_values(size, read(total), read(deviations))
-                if reading.signal is not None:
-                    signals.append(reading.signal)
-                    sums.signal_freedom += reading.signal_freedom
+                    if reading.signal_freedom and signal is not None:
+                        signals.append(signal)
+                        sums.signal_freedom += reading.signal_freedom
                 if reading.saturated is not None:
                     saturated.append(reading.saturated)
             if gradients:
@@ -178,4 +160,16 @@ class StepReadings:
                 sums.signal_deviations = read_sum(signals)
             if saturated:
                 sums.saturated = read_sum(saturated)
+        for name, share in self._dead.items():
+            layer_sums[name].dead = read(share)
         return layer_sums
+
+
+def _pooled_peaks(calls: Sequence[Reading]) -> Tensor:
+    """A module that is used at several widths has a separate set of units for each."""
+    by_width: dict[int, Tensor] = {}
+    for peaks in (reading.peaks for reading in calls if reading.peaks is not None):
+        earlier = by_width.get(peaks.numel())
+        by_width[peaks.numel()] = peaks if earlier is None else torch.maximum(earlier, peaks)
+    pooled = list(by_width.values())
+    return torch.cat(pooled) if len(pooled) > 1 else pooled[0]

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,17 +17,27 @@ from initwatch.capture.tensors import in_memory_order
 
 Number = float | Callable[[], float | None]
 """A statistic, or, while it is still on an accelerator, the function that fetches it."""
-Moments = tuple[int, Number, Number]
-"""Size, sum, and the sum of squared distances from the mean. The garbage collector skips a plain tuple of numbers."""
+Moments = tuple[int, Number, Number, Number | None]
+"""Size, sum, and the sums of squared distances from the mean and, if asked for, from the mean over the first axis.
+
+The garbage collector skips a plain tuple of numbers.
+"""
+T = TypeVar("T")
 
 CPU_CHUNK = 1 << 17
-"""Elements a pass: they stay in cache between the sum and the dot product, and rounding cannot build up."""
+"""Elements a pass: they stay in cache between the sum and the dot product."""
+LONGEST_DOT, ROUNDING = 1 << 19, 1e-9
+"""Each term can put a float32 dot product off by this share, which adds up where many values are the same."""
+SHORT = 1 << 14
+"""Up to this size, one call for many tensors is quicker on the host too."""
 DEVICE_CHUNK = 1 << 24
 """Elements that rescaling copies at a time on an accelerator."""
 SMALLEST_SQUARE, LARGEST_TOTAL = 1e-30, 1e37
 """float32 squares lose digits near 1e-38, and their sum overflows at 3e38."""
 LEAST_SPREAD = 0.01
 """Of the mean square. Below it, subtracting the squared mean cancels too many digits."""
+LARGEST_ERROR = 1.5e-3
+"""In a sum of squares. Its root is off by half as much."""
 
 
 def read(number: Number | None) -> float | None:
@@ -62,12 +73,10 @@ class StatReducer:
         self._left_range = False
         self._waiting: list[Tensor] = []
         self._fetched: list[float] = []
-        self._last_moments: tuple[Callable[[], Tensor | None], int, Moments] = (_nothing, 0, (0, 0.0, 0.0))
-        self._last_squares: tuple[Callable[[], Tensor | None], int, Number] = (_nothing, 0, 0.0)
+        self._last: tuple[Callable[[], Tensor | None], int, dict[Any, Any]] = (_nothing, 0, {})
 
     def next_step(self) -> None:
-        self.rescales, self._left_range = self._left_range, False
-        self._last_moments, self._last_squares = (_nothing, *self._last_moments[1:]), (_nothing, 0, 0.0)
+        self.rescales, self._left_range, self._last = self._left_range, False, (_nothing, 0, {})
 
     def number(self, scalar: Tensor) -> Number:
         if readback.is_on_host(scalar):
@@ -82,67 +91,93 @@ class StatReducer:
 
         return fetch
 
-    def moments(self, tensor: Tensor) -> Moments:
-        """A parent, or a dropout that is off, hands on the very same tensor, which is not read again."""
-        if tensor.is_inference():  # it has no version, by which a change in place would show
-            return self._moments(tensor)
-        seen, version, moments = self._last_moments
-        if seen() is not tensor or version != compat.version(tensor):
-            moments = self._moments(tensor)
-            self._last_moments = weakref.ref(tensor), compat.version(tensor), moments
+    def moments(self, tensor: Tensor, across_samples: bool = False) -> Moments:
+        known = self._known(tensor)
+        moments: Moments | None = known.get("moments")
+        if moments is None or (across_samples and moments[3] is None):
+            moments = known["moments"] = self._moments(tensor, across_samples)
         return moments
 
     def squares(self, tensor: Tensor) -> Number:
-        """Both sides of a sum get the very same gradient, which is not read again."""
-        seen, version, squares = self._last_squares
-        if seen() is not tensor or version != compat.version(tensor):
-            squares = self._squares(tensor)
-            self._last_squares = weakref.ref(tensor), compat.version(tensor), squares
-        return squares
+        known = self._known(tensor)
+        if "squares" not in known:
+            known["squares"] = self._squares(tensor)
+        return known["squares"]
+
+    def once(self, measure: Callable[..., T], tensor: Tensor, *args: Any) -> T:
+        """`measure(tensor, *args)`, which is not worked out again for the very same tensor."""
+        known, key = self._known(tensor), (measure, args)
+        if key not in known:
+            known[key] = measure(tensor, *args)
+        return known[key]
 
     def squares_of_each(self, tensors: Sequence[Tensor]) -> list[Number]:
-        if self.rescales or not tensors or any(readback.is_on_host(t) or t.element_size() > 4 for t in tensors):
-            return [self._squares(tensor) for tensor in tensors]
-        norms = map(self.number, compat.norms(tensors))
-        return [self._from_norm(norm, t.numel()) for norm, t in zip(norms, tensors, strict=True)]
+        together = [tensor for tensor in tensors if self._takes_norm(tensor)]
+        norms = dict(zip(map(id, together), compat.norms(together) if together else (), strict=True))
+        return [self._squares(tensor, norms.get(id(tensor))) for tensor in tensors]
 
-    def spread_across_samples(self, tensor: Tensor, moments: Moments) -> Number:
-        """The sum of squared distances from the mean over the first axis."""
-        values = _real(tensor.detach())
+    def _known(self, tensor: Tensor) -> dict[Any, Any]:
+        """What was measured of `tensor`, if it is the latest one.
+
+        The tracer, a layer and its parent all see the same output, and both sides of a sum get the same gradient.
+        """
+        if tensor.is_inference():  # it has no version, by which a change in place would show
+            return {}
+        seen, version, known = self._last
+        if seen() is not tensor or version != compat.version(tensor):
+            self._last = weakref.ref(tensor), compat.version(tensor), (known := {})
+        return known
+
+    def _takes_norm(self, tensor: Tensor) -> bool:
+        is_quick = tensor.numel() <= SHORT if readback.is_on_host(tensor) else not self.rescales
+        return is_quick and tensor.element_size() <= 4 and tensor.is_floating_point() and tensor.numel() > 0
+
+    def _moments(self, tensor: Tensor, across_samples: bool) -> Moments:
+        flat = _flat(tensor)
+        if not across_samples:
+            return *self._about_mean(flat, None), None
+        values, columns = _real(tensor.data), None
         if readback.is_on_host(values) or not self.rescales:
-            column_squares = self._squares(values.sum(0, dtype=torch.promote_types(values.dtype, torch.float32)))
-            samples, size = len(values), moments[0]
+            columns = values.sum(0, dtype=torch.float32 if values.element_size() < 4 else None)
+        size, total, deviations = self._about_mean(flat, columns)
+        return size, total, deviations, self._across_samples(values, columns, total, deviations)
+
+    def _across_samples(self, values: Tensor, columns: Tensor | None, total: Number, deviations: Number) -> Number:
+        """`columns` are the sums over the first axis."""
+        samples, size, is_on_host = values.shape[0], values.numel(), readback.is_on_host(values)
+        if columns is not None:
+            column_squares = self._squares(columns)
 
             def subtract() -> float | None:
-                total, deviations, columns = read(moments[1]), read(moments[2]), read(column_squares)
-                if total is None or deviations is None or columns is None:
+                summed, spread, shared = read(total), read(deviations), read(column_squares)
+                if summed is None or spread is None or shared is None:
                     return None
-                return self._in_range(deviations + total * total / size, size, columns / samples)
+                return self._in_range(spread + summed * summed / size, size, shared / samples, is_on_host)
 
-            if not readback.is_on_host(values):
+            if not is_on_host:
                 return subtract
             if (quick := subtract()) is not None:
                 return quick
-        columns = values.reshape(len(values), -1).split(max(_chunk(values) // len(values), 1), dim=1)
-        parts = [self._rescaled(part, centred=True)[1] for part in columns]
+        chunks = _chunks(values.reshape(samples, -1), max(_chunk(values) // samples, 1), axis=1)
+        parts = [self._rescaled(part, centred=True)[1] for part in chunks]
         return _settled(lambda: read_sum(parts), values)
 
-    def _moments(self, tensor: Tensor) -> Moments:
-        flat = _flat(tensor)
+    def _about_mean(self, flat: Tensor, columns: Tensor | None) -> tuple[int, Number, Number]:
+        """Size, sum and squared distances. `columns` have the same sum in fewer terms."""
         size = flat.numel()
         if readback.is_on_host(flat):
-            total = squares = 0.0
-            for part in (flat,) if size <= CPU_CHUNK and flat.dtype is torch.float32 else _float_chunks(flat):
+            total, squares = 0.0 if columns is None else columns.sum().item(), 0.0
+            for part in (flat,) if size <= CPU_CHUNK and flat.dtype is torch.float32 else _wide(flat, CPU_CHUNK):
                 squares += part.dot(part).item()
-                total += part.sum().item()
-            deviations = self._in_range(squares, size, total * total / size)
+                total += part.sum().item() if columns is None else 0.0
+            deviations = self._in_range(squares, size, total * total / size, True)
             if deviations is not None:
                 return size, total, deviations
         elif not self.rescales and flat.element_size() <= 4:
-            fetch_total = self.number(flat.sum(dtype=torch.float32))
+            fetch_total = self.number((flat if columns is None else columns).sum(dtype=torch.float32))
             norm = self.number(torch.linalg.vector_norm(flat, dtype=torch.float32))
             return size, fetch_total, self._from_norm(norm, size, fetch_total)
-        parts = [(len(part), *self._rescaled(part, centred=True)) for part in flat.split(_chunk(flat))]
+        parts = [(part.numel(), *self._rescaled(part, centred=True)) for part in _chunks(flat, _chunk(flat))]
 
         def fetch_sum() -> float:
             return sum(count * (read(mean) or 0.0) for count, mean, _ in parts)
@@ -156,20 +191,26 @@ class StatReducer:
 
         return size, _settled(fetch_sum, flat), _settled(fetch_deviations, flat)
 
-    def _squares(self, tensor: Tensor) -> Number:
-        flat = _flat(tensor)
-        size = flat.numel()
+    def _squares(self, tensor: Tensor, norm: Tensor | None = None) -> Number:
+        """`norm` is the tensor's own, in float32."""
+        size = tensor.numel()
         if not size:
             return 0.0
-        if readback.is_on_host(flat):
-            squares = 0.0
-            for part in (flat,) if size <= CPU_CHUNK and flat.dtype is torch.float32 else _float_chunks(flat):
-                squares += part.dot(part).item()
+        if readback.is_on_host(tensor):
+            if norm is not None:
+                squares = norm.item() ** 2
+            else:
+                flat, squares = _flat(tensor), 0.0
+                is_one_part = size <= LONGEST_DOT and flat.dtype is torch.float32
+                for part in (flat,) if is_one_part else _wide(flat, LONGEST_DOT):
+                    squares += part.dot(part).item()
             if self._in_range(squares, size) is not None:
                 return squares
-        elif not self.rescales and flat.element_size() <= 4:
-            return self._from_norm(self.number(torch.linalg.vector_norm(flat, dtype=torch.float32)), size)
-        parts = [self._rescaled(part, centred=False)[1] for part in flat.split(_chunk(flat))]
+        elif not self.rescales and tensor.dtype.to_real().itemsize <= 4:
+            norm = torch.linalg.vector_norm(_flat(tensor), dtype=torch.float32) if norm is None else norm
+            return self._from_norm(self.number(norm), size)
+        flat = _flat(tensor)
+        parts = [self._rescaled(part, centred=False)[1] for part in _chunks(flat, _chunk(flat))]
 
         def fetch() -> float:
             self._in_range(squares := read_sum(parts) or 0.0, size)  # so it rescales for as long as it must
@@ -201,8 +242,10 @@ class StatReducer:
 
         return lambda: (read(offset) or 0.0) + (read(mean) or 0.0) * (read(factor) or 0.0), fetch_squares
 
-    def _in_range(self, squares: float, size: int, subtracted: float = 0.0) -> float | None:
-        if size * SMALLEST_SQUARE < squares < LARGEST_TOTAL and squares - subtracted > LEAST_SPREAD * squares:
+    def _in_range(self, squares: float, size: int, subtracted: float = 0.0, is_from_dots: bool = False) -> float | None:
+        """The difference, if it can be trusted. The subtraction magnifies the rounding in `squares`."""
+        least = max(LEAST_SPREAD, min(size, CPU_CHUNK) * ROUNDING / LARGEST_ERROR) if is_from_dots else LEAST_SPREAD
+        if size * SMALLEST_SQUARE < squares < LARGEST_TOTAL and squares - subtracted > least * squares:
             return squares - subtracted
         self._left_range = True
         return None
@@ -239,14 +282,18 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    values = tensor.detach() if tensor.requires_grad else tensor
-    return values.ravel() if values.is_contiguous() and not values.is_complex() else in_memory_order(_real(values))
+    values = tensor.data if tensor.requires_grad else tensor
+    return values.flatten() if values.is_contiguous() and not values.is_complex() else in_memory_order(_real(values))
 
 
-def _float_chunks(flat: Tensor) -> Iterable[Tensor]:
-    whole, rest = divmod(flat.numel(), CPU_CHUNK)
-    parts = flat.split_with_sizes([CPU_CHUNK] * whole + [rest] * (rest > 0))
-    return parts if flat.element_size() >= 4 else map(Tensor.float, parts)
+def _chunks(values: Tensor, length: int, axis: int = 0) -> Sequence[Tensor]:
+    whole, rest = divmod(values.shape[axis], length)
+    return values.split_with_sizes([length] * whole + [rest] * (rest > 0), axis) if whole else (values,)
+
+
+def _wide(flat: Tensor, length: int) -> Iterable[Tensor]:
+    """In chunks of at least float32."""
+    return _chunks(flat, length) if flat.element_size() >= 4 else map(Tensor.float, _chunks(flat, CPU_CHUNK))
 
 
 def _chunk(tensor: Tensor) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,20 +20,27 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def unit_peaks(values: Tensor, channels_first: bool | None) -> Tensor | None:
     """Each unit's largest value over the batch. A ReLU unit is dead if that is not above zero."""
-    if values.dim() < 2 or values.is_complex():
+    axes = values.dim()
+    if axes < 2 or values.is_complex():
         return None
-    first = values.dim() > 3 if channels_first is None else channels_first
-    unit_axis = 1 if first else values.dim() - 1
-    return values.detach().amax([axis for axis in range(values.dim()) if axis != unit_axis])
+    first = axes > 3 if channels_first is None else channels_first
+    return values.data.amax((0, *range(2, axes)) if first else tuple(range(axes - 1)))
 
 
-def dead_share(peaks: Tensor) -> Tensor:
-    return (peaks <= 0).float().mean()
+def dead_shares(peaks: Sequence[Tensor]) -> list[Tensor]:
+    """For each of the layers' peaks. Those that are alike are counted together."""
+    alike: dict[object, list[Tensor]] = {}
+    for own in peaks:
+        alike.setdefault((own.shape, own.dtype, own.device), []).append(own)
+    shares: dict[int, Tensor] = {}
+    for group in alike.values():
+        shares |= dict(zip(map(id, group), (torch.stack(group) <= 0).float().mean(1).unbind(), strict=True))
+    return [shares[id(own)] for own in peaks]
 
 
-def saturated_count(values: Tensor, activation: str, *, applied: bool) -> Tensor:
+def saturated_count(values: Tensor, activation: str, applied: bool) -> Tensor:
     """How many values lie in the activation's flat ends. `applied` says whether they have been through it."""
     low, high = SQUASHERS[activation]
-    outputs = values.detach() if applied else FUNCTIONS[activation](values.detach())
-    distance = (outputs - (low + high) / 2).abs_()
+    outputs = values.data if applied else FUNCTIONS[activation](values.data)
+    distance = (outputs - (low + high) / 2).abs_() if low + high else outputs.abs()
     return (distance > (high - low) * (0.5 - SATURATION_MARGIN)).count_nonzero()

@@ -53,7 +53,6 @@ class Draft:
     size: int = 0
     samples: int = 0
     moments: Moments | None = None
-    signal: Number | None = None
     gradients: tuple[Number, ...] = ()
     dead: Number | None = None
     saturated: Number | None = None
@@ -99,15 +98,13 @@ class Draft:
         self.peak = None if peak is None else reducer.number(peak)
 
     def measure(self, output: Tensor, reducer: StatReducer) -> None:
-        self.moments, self.size = reducer.moments(output), output.numel()
-        self.samples = len(output) if output.dim() > 1 else 1
-        if self.samples > 1:
-            self.signal = reducer.spread_across_samples(output, self.moments)
+        self.size, self.samples = output.numel(), output.shape[0] if output.dim() > 1 else 1
+        self.moments = reducer.moments(output, self.samples > 1)
         if self.operation in RECTIFIERS:
-            peaks = units.unit_peaks(output, self.channels_first)
-            self.dead = None if peaks is None else reducer.number(units.dead_share(peaks))
+            peaks = reducer.once(units.unit_peaks, output, self.channels_first)
+            self.dead = None if peaks is None else reducer.number(units.dead_shares([peaks])[0])
         elif self.operation in SQUASHERS and not output.is_complex():
-            self.saturated = reducer.number(units.saturated_count(output, self.operation, applied=True))
+            self.saturated = reducer.number(reducer.once(units.saturated_count, output, self.operation, True))
 
     def measure_features(self, operand: Tensor) -> None:
         if is_readable(operand) and operand.dim() > 1 and not operand.is_complex():
@@ -118,11 +115,11 @@ class Draft:
 
     def finish(self, gradient_scale: float) -> Node:
         mean = rms = signal = None
-        total, deviations = map(read, self.moments[1:]) if self.moments else (None, None)
+        total, deviations, spread = map(read, self.moments[1:]) if self.moments else (None, None, None)
         if total is not None and deviations is not None:
             mean = total / self.size
             rms = math.hypot(mean, math.sqrt(deviations / self.size))
-        if (spread := read(self.signal)) is not None:
+        if spread is not None and self.samples > 1:
             signal = math.sqrt(spread / (self.size - self.size // self.samples))
         squares = read_sum(self.gradients) if self.gradients else None
         saturated = read(self.saturated)

@@ -98,7 +98,7 @@ def idle_siblings(reducer: StatReducer, used: dict[str, Weight], everything: Ite
 
 
 def _mean_and_std(reducer: StatReducer, tensor: Tensor) -> tuple[float, float]:
-    size, total, deviations = reducer.moments(tensor)
+    size, total, deviations, _ = reducer.moments(tensor)
     return (read(total) or 0.0) / size, math.sqrt((read(deviations) or 0.0) / size)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from nets import Apply, assert_matches, batch, he, loss_of, mlp, reference, sgd, train
 from torch import nn
@@ -40,6 +40,17 @@ def test_other_types(dtype, exponent, shape):
     stats = figures_of(values, values.clone())
     assert stats.activation_std == pytest.approx(values.double().std().item(), rel=1e-3)
     assert stats.grad_norm == pytest.approx(values.double().norm().item(), rel=1e-3)
+
+
+@given(st.integers(12, 20), st.floats(1, 2), st.floats(1.1, 3), st.integers(0, 99))
+@example(17, 1.8, 1.23, 0)
+def test_a_few_repeated_values_whose_rounding_errors_add_up(log_size, value, factor, seed):
+    torch.manual_seed(seed)
+    values = torch.where(torch.rand(64, 2**log_size // 64) > 0.5, value, value * factor)
+    stats, exact = figures_of(values, values.clone()), values.detach().double()
+    assert stats.activation_std == pytest.approx(exact.std().item(), rel=1e-3)
+    assert stats.signal_std == pytest.approx(exact.var(0).mean().sqrt().item(), rel=1e-3)
+    assert stats.grad_norm == pytest.approx(exact.norm().item(), rel=1e-3)
 
 
 def test_a_faint_signal_on_a_fixed_pattern():
