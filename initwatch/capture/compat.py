@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,8 +47,6 @@ Dropout: Any = _private("torch.nn.modules.dropout", "_DropoutNd")
 TorchDispatchMode: Any = _private("torch.utils._python_dispatch", "TorchDispatchMode")
 tree_map_only: Callable[..., Any] = _private("torch.utils._pytree", "tree_map_only")
 without_function_modes: Callable[[], Any] = _private("torch._C", "DisableTorchFunction")
-without_dispatch_modes: Callable[[], Any] = _private("torch._C", "_DisableTorchDispatch")
-"""Quick, but for plain tensors only: it also turns off what makes a DTensor work."""
 backward_id: Callable[[], int] = _private("torch._C", "_current_graph_task_id")
 """Tells one backward pass from another; -1 outside any."""
 running_backward_node: Callable[[], Any] = _private("torch._C", "_current_autograd_node")
@@ -123,6 +122,12 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 def is_compiled_wrapper_type(kind: type) -> bool:
     dynamo = sys.modules.get("torch._dynamo")
     return dynamo is not None and issubclass(kind, dynamo.OptimizedModule)
+
+
+def may_have_compiled() -> bool:
+    """False until `torch.compile` is first called, which imports a part of the compiler that nothing else does."""
+    is_still_there = Path(torch.__file__).with_name("_dynamo").joinpath("repro", "after_dynamo.py").exists()
+    return "torch._dynamo.repro.after_dynamo" in sys.modules or not is_still_there
 
 
 def is_compiled_function(function: object) -> bool:
@@ -234,13 +239,35 @@ def send_to_launching_process(trainer: Any, value: object) -> None:
         launcher.get_extra_results = lambda trainer: {**results(trainer), f"initwatch/{id(value)}": value}
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Compute without autograd, the tracer or selective checkpointing's bookkeeping seeing it."""
-    has_modes = torch._C._len_torch_dispatch_stack()
-    dispatch_modes_off = torch.utils._python_dispatch._disable_current_modes() if has_modes else nullcontext()
-    with without_function_modes(), dispatch_modes_off, torch.no_grad():
-        yield
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Quick, but for plain tensors only: it also turns off what makes a DTensor work."""
+    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _NOTHING
+
+
+_NOTHING = nullcontext()
+
+
+class unobserved:
+    """Compute without autograd, the tracer or selective checkpointing's bookkeeping seeing it.
+
+    A class, as a generator around `no_grad` costs more than measuring a small layer does.
+    """
+
+    __slots__ = ("_dispatch_modes_off", "_function_modes_off", "_had_gradients")
+
+    def __enter__(self) -> None:
+        has_modes = torch._C._len_torch_dispatch_stack()
+        self._dispatch_modes_off = torch.utils._python_dispatch._disable_current_modes() if has_modes else _NOTHING
+        self._function_modes_off, self._had_gradients = without_function_modes(), torch.is_grad_enabled()
+        set_gradients = torch._C._set_grad_enabled  # looked up while a missing name leaves nothing to undo
+        self._dispatch_modes_off.__enter__()
+        self._function_modes_off.__enter__()
+        set_gradients(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._had_gradients)
+        self._function_modes_off.__exit__(None, None, None)
+        self._dispatch_modes_off.__exit__(None, None, None)
 
 
 def creation_order(node: Any) -> int:

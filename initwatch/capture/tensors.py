@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from initwatch.capture import compat
 
 RUN_LENGTH = 16
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -39,7 +40,7 @@ def is_readable(tensor: Tensor) -> bool:
         (tensor.is_floating_point() or tensor.is_complex())
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or compat.is_transformed(tensor))
-        and (type(tensor) is Tensor or not compat.is_wrapper_subclass(tensor))
+        and (type(tensor) in PLAIN or not compat.is_wrapper_subclass(tensor))
         and tensor.numel() > 0
     )
 
@@ -53,7 +54,7 @@ def main_tensor(output: Any) -> Tensor | None:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")
+    return type(tensor) not in PLAIN and hasattr(tensor, "device_mesh")
 
 
 def replicas(sharded: Any) -> int:
@@ -63,9 +64,10 @@ def replicas(sharded: Any) -> int:
 
 def local_values(tensor: Tensor) -> Tensor:
     """The numbers that this process holds of a dense, sparse or sharded tensor."""
-    if type(tensor) is not Tensor and is_sharded(tensor):
+    if is_sharded(tensor):
         return tensor.detach().to_local()  # type: ignore[attr-defined]
-    return tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+    values = tensor.detach() if tensor.requires_grad else tensor
+    return values.coalesce().values() if values.is_sparse else values
 
 
 def total(values: Tensor) -> Tensor:
@@ -83,10 +85,15 @@ def in_memory_order(values: Tensor) -> Tensor:
 def sample(tensor: Tensor, size: int) -> Tensor:
     """A view of about `size` evenly spread values, in runs that fill a cache line; all, if there are no more."""
     values = local_values(tensor)
-    if values.numel() <= size:
-        return values
-    stride = (values.numel() // size | 1) * RUN_LENGTH  # odd, so that it visits all of a matrix's columns
-    return in_memory_order(values).unfold(0, RUN_LENGTH, stride)
+    return values if values.numel() <= size else spread_runs(values, size, RUN_LENGTH)
+
+
+def spread_runs(values: Tensor, size: int, length: int) -> Tensor:
+    """About `size` of the values, as evenly spread rows of `length` neighbours."""
+    dense, count = values if values.is_contiguous() else in_memory_order(values), values.numel()
+    gap = 1 if dense is values else dense.stride(0)
+    stride = (count // size | 1) * length  # odd, so that it visits all of a matrix's columns
+    return dense.as_strided(((count - length) // stride + 1, length), (stride * gap, gap))
 
 
 def has_non_finite(tensor: Tensor) -> bool:

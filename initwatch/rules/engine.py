@@ -46,6 +46,7 @@ class Engine:
     ) -> None:
         self.history = History(replace(rules.limits, **(thresholds or {})), is_fresh)
         self._rules = sorted(rules.active, key=lambda rule: rule.rank)
+        self._suspects = [rule for rule in self._rules if rule.when == "suspect"]
         self._on_rule_error = on_rule_error
         self._faults: list[_Fault] = []
         self._traced = (0, 0, 0.0)
@@ -61,7 +62,7 @@ class Engine:
 
         So there is one when the weights were rewritten, when the loss has fallen, and at ever longer intervals.
         """
-        if not any(rule.when in NEEDS_DATAFLOW for fault in self._faults for rule in fault.firing):
+        if not self._awaiting_dataflow():
             return False
         (first, last, loss), course = self._traced, self.history.course
         has_fallen = course.is_measure and loss - course.level > RETRACE_AFTER_FALL * abs(loss)
@@ -82,14 +83,14 @@ class Engine:
         if record.dataflow is not None:
             self._traced = context.first.step, record.step, context.course.level
         before = {fault: fault.finding for fault in self._faults}
-        fired = self._fire([rule for rule in self._rules if self._applies(rule, context)], context)
+        fired = self._fire(self._due(context), context)
         unexplained = {rule.symptom_of for rule, finding in fired.items() if finding.is_alarm} - {None}
         unexplained = {outcome for outcome in unexplained if not any(f.leads_to(outcome) for f in self._faults)}
-        suspects = [rule for rule in self._rules if rule.when == "suspect" and unexplained.intersection(rule.leads_to)]
+        suspects = [rule for rule in self._suspects if not unexplained.isdisjoint(rule.leads_to)]
         if suspects and not any(rule.symptom_of is None and finding.is_alarm for rule, finding in fired.items()):
             fired |= list(self._fire(suspects, context).items())[:1]
         alarms = {rule.name for rule, finding in fired.items() if finding.is_alarm}
-        misleading = [rule for rule in self._rules if rule.when == "suspect" and alarms.intersection(rule.explains)]
+        misleading = [rule for rule in self._suspects if not alarms.isdisjoint(rule.explains)]
         fired |= self._fire(misleading, context)
         for rule in sorted(fired, key=lambda rule: (alarms.isdisjoint(rule.explains), rule.rank)):
             self._file(rule, fired[rule])
@@ -101,15 +102,25 @@ class Engine:
                 fault.finding = replace(finding, cleared_step=record.step)
         return [news for fault in self._faults if (news := _news(before.get(fault), fault.finding))]
 
-    def _applies(self, rule: Rule, context: RuleContext) -> bool:
-        record = context.record
-        if rule.when in NEEDS_DATAFLOW:
-            follows_up = any(rule in fault.firing for fault in self._faults) and record.origin is None
-            starts = context.first is record and (context.is_fresh or rule.when == "traced")
-            return record.dataflow is not None and (starts or follows_up)
-        if rule.when == "later":
-            return record.detailed and context.first is not record and record.origin is None
-        return {"recorded": True, "detailed": record.detailed, "user": bool(record.layers)}.get(rule.when, False)
+    def _due(self, context: RuleContext) -> list[Rule]:
+        """The rules that apply to this record."""
+        record, is_first = context.record, context.first is context.record
+        is_traced = record.dataflow is not None
+        applies = {
+            "start": is_traced and is_first and context.is_fresh,
+            "traced": is_traced and is_first,
+            "recorded": True,
+            "detailed": record.detailed,
+            "later": record.detailed and not is_first and record.origin is None,
+            "suspect": False,
+            "user": bool(record.layers),
+        }
+        followed_up = self._awaiting_dataflow() if is_traced and record.origin is None else ()
+        return [rule for rule in self._rules if applies[rule.when] or rule in followed_up]
+
+    def _awaiting_dataflow(self) -> set[Rule]:
+        """Rules that still fire, and that only another trace can clear."""
+        return {rule for fault in self._faults for rule in fault.firing if rule.when in NEEDS_DATAFLOW}
 
     def _fire(self, rules: list[Rule], context: RuleContext) -> dict[Rule, Finding]:
         """Run the rules, and return the findings that are not known yet or that have become graver."""

@@ -44,7 +44,7 @@ class Rank(IntEnum):
     USER = 700
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """A check from a `RuleContext` to at most one finding. Several may share a name, and so a page."""
 

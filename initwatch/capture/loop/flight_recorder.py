@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from initwatch.capture.loop.loss import Loss, RecentTargets
+from initwatch.capture.loop.weight_motion import evenly
 from initwatch.capture.model.index import ModelIndex
 from initwatch.capture.replay.calls import Call
-from initwatch.capture.tensors import in_memory_order, is_readable, largest_finite, local_values
+from initwatch.capture.tensors import is_readable, largest_finite, local_values, spread_runs
 from initwatch.records import Jump
 
 SETTLING_STEPS, SMOOTHING = 10, 0.05
@@ -108,13 +111,14 @@ class FlightRecorder:
             self._followed, self.follow_ups = (step, rise), {step + offset for offset in FOLLOW_UPS}
 
     def _sample_weights(self, step: int) -> _WeightSample | None:
-        layers = [info for info in self._model_index.selected if info.slots]
-        chosen = [*layers[:-1][:: len(layers) // SAMPLED_LAYERS + 1], *layers[-1:]]
-        values = [(info.name, local_values(parameter)) for info in chosen for parameter in info.parameters()]
-        values = [(name, own) for name, own in values if is_readable(own) and own.device == values[0][1].device]
-        runs = [(name, in_memory_order(own)[:: own.numel() // SAMPLED_VALUES | 1]) for name, own in values]
-        owners = [(name, len(run)) for name, run in runs]
-        return _WeightSample(step, torch.cat([run for _, run in runs]), owners) if runs else None
+        runs: list[Tensor] = []
+        owners = []
+        for info in evenly(self._model_index.weighted, SAMPLED_LAYERS):
+            for values in map(local_values, info.parameters()):
+                if is_readable(values) and (not runs or values.device == runs[0].device):
+                    runs.append(spread_runs(values, SAMPLED_VALUES, 1))
+                    owners.append((info.name, runs[-1].shape[0]))
+        return _WeightSample(step, torch.cat(runs).flatten(), owners) if runs else None
 
 
 def _is_news(step: int, rise: float, last: tuple[float, float], quiet_steps: int) -> bool:
@@ -133,9 +137,12 @@ def _input_size(calls: Sequence[Call]) -> Tensor | None:
 
 def _changes(earlier: _WeightSample, later: _WeightSample) -> dict[str, float]:
     """Each layer's change over its size."""
-    old, new = (sample.values.real.cpu().double() for sample in (earlier, later))
-    squares: dict[str, Tensor] = {}
-    runs = torch.stack([new - old, old]).square().split([length for _, length in later.owners], 1)
-    for (name, _), run in zip(later.owners, runs, strict=True):
-        squares[name] = run.sum(1) + squares.get(name, 0.0)
-    return {name: float((change / size.clamp_min(1e-300)).sqrt()) for name, (change, size) in squares.items()}
+    old, new = (sample.values.real.cpu().double().numpy() for sample in (earlier, later))
+    starts = [0, *accumulate(length for _, length in later.owners[:-1])]
+    with np.errstate(all="ignore"):
+        sums = np.add.reduceat(np.square([new - old, old]), starts, axis=1).T.tolist()
+    squares: dict[str, tuple[float, float]] = {}
+    for (name, _), (change, size) in zip(later.owners, sums, strict=True):
+        so_far = squares.get(name, (0.0, 0.0))
+        squares[name] = so_far[0] + change, so_far[1] + size
+    return {name: math.sqrt(change / max(size, 1e-300)) for name, (change, size) in squares.items()}

@@ -126,7 +126,8 @@ class LoopWatch:
         self._may_idle &= is_empty
         is_new = is_own and optimizer not in self._optimizers
         self._optimizers.add(optimizer)
-        self._facts = replace(self._facts, idling=None, optimizers=self._facts.optimizers + is_new)
+        if is_new or self._facts.idling is not None:
+            self._facts = replace(self._facts, idling=None, optimizers=self._facts.optimizers + is_new)
         if is_own and self._step is step and step.pending and not self._is_by_hand and compat.backward_id() == -1:
             self._handovers.append(self._handover(step, optimizer))
         return is_empty and self._step is None and self._empty_steps == EMPTY_STEPS and self._passes >= EMPTY_STEPS
@@ -191,7 +192,7 @@ class LoopWatch:
         if not made.accumulates or step.updates_in_backward or getattr(optimizer, "grad_scale", None) is not None:
             return Handover()  # a fused optimizer is handed the scale, and divides by it itself
         left = {key: squares for key, own in step.latest_squares.items() if key in holding and (squares := read(own))}
-        layers = [info for info in self._model_index.selected if any(id(w) in left for w in info.weights())]
+        layers = [info for info in self._model_index.weighted if any(id(w) in left for w in info.weights())]
         layers = evenly(layers, SAMPLED_GRADIENTS)
         with compat.unobserved():
             now = weight_gradients(self._reducer, layers)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -144,7 +145,7 @@ class RecentTargets:
         latest = self._samples[-1]
         alike = [sample for sample in self._samples if (sample.dtype, sample.device) == (latest.dtype, latest.device)]
         if loss.kind in CLASSIFICATIONS:
-            labels = torch.cat([sample.flatten() for sample in alike]).cpu()
+            labels = torch.cat([sample.flatten() for sample in alike]).cpu().numpy()
             return _label_entropy(labels[labels != loss.ignored_label], loss.classes)
         rows = torch.cat([sample for sample in alike if sample.shape[1:] == latest.shape[1:]]).cpu().double()
         if len(rows) < 2 or loss.kind not in {"MseLossBackward0", *BINARY}:
@@ -155,14 +156,14 @@ class RecentTargets:
         return float(rows.var(0).mean())
 
 
-def _label_entropy(labels: Tensor, classes: int) -> float | None:
+def _label_entropy(labels: np.ndarray, classes: int) -> float | None:
     """Each label is predicted from all the others, as the plain entropy of a small sample is too low."""
     if len(labels) < 2:
         return None
-    counts = labels.unique(return_counts=True)[1].double()
+    counts = np.unique(labels, return_counts=True)[1]
     if len(counts) == 1:
         return 0.0
     # Good and Turing: the labels that were seen once tell how often one comes that has not been seen.
     unseen = (float((counts == 1).sum()) + 0.5) / (len(labels) + 1)
     chances = ((counts - 1) / (len(labels) - 1) * (1 - unseen)) + unseen / classes
-    return min(float(-(counts * chances.log()).sum()) / len(labels), math.log(classes))
+    return min(float(-(counts * np.log(chances)).sum()) / len(labels), math.log(classes))

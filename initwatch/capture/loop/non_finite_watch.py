@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -19,7 +18,7 @@ from initwatch.capture.replay.calls import Call
 from initwatch.capture.replay.origin import investigate, origin_without_replay, with_batch
 from initwatch.capture.stats.readback import Readback
 from initwatch.capture.stats.reducer import StatReducer, read
-from initwatch.capture.tensors import has_non_finite, is_readable, local_values
+from initwatch.capture.tensors import has_non_finite, is_readable, local_values, total
 from initwatch.records import Origin, StepRecord
 
 HUGE_GRADIENT = 1e15
@@ -114,8 +113,9 @@ class NonFiniteWatch:
             return self.origin if self._state_may_be_spoilt else None
         # The optimizers' state is as large as the model, so it is only read when something may have spoilt it.
         tensors = list(self._state(optimizers if self._state_may_be_spoilt else ()))
-        peaks = [reducer.number(torch.stack(values.aminmax()).abs().amax()) for _, _, values in tensors]
-        spoilt = (own for own, peak in zip(tensors, peaks, strict=True) if not math.isfinite(read(peak) or 0.0))
+        totals = [reducer.number(total(values)) for _, _, values in tensors]
+        suspects = (own for own, summed in zip(tensors, totals, strict=True) if not math.isfinite(read(summed) or 0.0))
+        spoilt = (own for own in suspects if has_non_finite(own[2]))
         layer, name, _ = next(spoilt, (None, None, None))
         self._state_may_be_spoilt = name is not None
         return None if name is None else self.origin or Origin("state", layer, name)

@@ -17,6 +17,7 @@ from initwatch.records import OptimizerFacts
 
 ADD_DECAY = (optim.SGD, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Adagrad)
 """They add the weight decay to the gradient. Most later optimizers do not."""
+FLOAT16_ROUNDS_TO_ZERO = 2.0**-25
 
 
 def as_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -37,15 +38,16 @@ def held(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
 
 def facts(optimizers: Sequence[Optimizer], infos: Iterable[ModuleInfo], reached: Container[int] = ()) -> OptimizerFacts:
     """`reached` has the ids of tensors whose copies got a gradient in a replay."""
-    infos = [info for info in infos if info.slots]
-    holding = {id(parameter) for parameter in held(optimizers)}
+    infos, parameters = [info for info in infos if info.slots], list(held(optimizers))
+    holding = set(map(id, parameters))
     ours = {id(parameter) for info in infos for parameter in info.parameters()}
-    trainable = ((info.name, [id(w) for w in info.weights() if w.requires_grad]) for info in infos)
-    strangers = [parameter for parameter in held(optimizers) if id(parameter) not in ours]
+    is_all_held = ours <= holding
+    trainable = ((info.name, [id(w) for w in info.weights() if w.requires_grad]) for info in infos if not is_all_held)
+    strangers = [parameter for parameter in parameters if id(parameter) not in ours]
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     is_plain = all(isinstance(optimizer, optim.SGD | optim.ASGD) for optimizer in optimizers)
     is_like_adam = all("eps" in group and ("betas" in group or "centered" in group) for group in groups)
-    sizes = ((sum(p.numel() for p in group["params"]), own, group) for own in optimizers for group in own.param_groups)
+    sizes = ((sum(map(Tensor.numel, group["params"])), own, group) for own in optimizers for group in own.param_groups)
     _, owner, main = max(sizes, key=lambda item: item[0])
     return OptimizerFacts(
         adaptive=not is_plain,
@@ -61,7 +63,7 @@ def facts(optimizers: Sequence[Optimizer], infos: Iterable[ModuleInfo], reached:
         foreign_params_without_grad=sum(p.requires_grad and p.grad is None and id(p) not in reached for p in strangers),
         foreign_shapes=frozenset(tuple(parameter.shape) for parameter in strangers),
         maximizes=any(group.get("maximize") for group in groups),
-        holds_only_frozen=not any(parameter.requires_grad for parameter in held(optimizers)),
+        holds_only_frozen=not any(parameter.requires_grad for parameter in parameters),
         eps_underflows=any(map(_eps_underflows, groups)),
     )
 
@@ -78,7 +80,7 @@ def _largest(groups: Sequence[Mapping[str, Any]], *keys: str) -> float | None:
 def _eps_underflows(group: Mapping[str, Any]) -> bool:
     """Fused kernels compute in float32, whatever the weights' type."""
     eps = group.get("eps")
-    if not isinstance(eps, float) or group.get("fused") or float(torch.tensor(eps, dtype=torch.float16)) > 0:
+    if not isinstance(eps, float) or group.get("fused") or eps > FLOAT16_ROUNDS_TO_ZERO:
         return False
     return any(p.dtype is torch.float16 and p.requires_grad for p in group["params"])
 

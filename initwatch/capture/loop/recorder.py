@@ -33,7 +33,7 @@ from initwatch.capture.process_hooks import Backward
 from initwatch.capture.replay.calls import Call, differentiable
 from initwatch.capture.stats.reducer import StatReducer
 from initwatch.capture.stats.summary import Summary
-from initwatch.records import StepRecord, Stoppage
+from initwatch.records import StepRecord
 
 EMPTY_STEPS_REPORTED_AT = 3
 NO_CALL_SEEN = (
@@ -169,8 +169,8 @@ class Recorder(process_hooks.Subscriber):
     def call_ends(self, call: Call, output: Any, *, in_training_mode: bool) -> None:
         if call.tracer is not None and isinstance(call.function, nn.Module) and any(call.function.children()):
             self._placement.notice_compiled_function(differentiable(output), {r.layer for r in call.readings})
-        if in_training_mode and (stoppage := self._stoppage.after_call(call, output)):
-            self._report_stoppage(stoppage, [call])
+        if in_training_mode and self._stoppage.after_call(call, output):
+            self._report_stoppage([call])
 
     def backward_starts(self, backward: Backward) -> None:
         made, plan = None, self.step.plan
@@ -203,8 +203,8 @@ class Recorder(process_hooks.Subscriber):
             self._end_step()
         elif not made.is_scaled:
             is_finite = is_finite and step.loss_is_finite()
-            if stoppage := self._stoppage.after_backward(is_finite=is_finite, was_dropped=step.has_dropped):
-                self._report_stoppage(stoppage, step.worst_calls)
+            if self._stoppage.after_backward(is_finite=is_finite, was_dropped=step.has_dropped):
+                self._report_stoppage(step.worst_calls)
 
     def optimizer_starts(self, optimizer: Optimizer) -> None:
         is_own = self._turns.admit(optimizer)
@@ -318,13 +318,13 @@ class Recorder(process_hooks.Subscriber):
         self._begin(step.number)
         self._client.after_step()
 
-    def _report_stoppage(self, stoppage: Stoppage, calls: Sequence[Call]) -> None:
+    def _report_stoppage(self, calls: Sequence[Call]) -> None:
         if self._stoppage.is_non_finite:
             is_finite = bool(self.step.pending) and self.step.loss_is_finite()
             self._non_finite.strike(
                 self._non_finite.trace(self.step, backward=is_finite, is_from_loss=True, calls=calls)
             )
-        self._publish(self.step, None, stoppage=stoppage)
+        self._publish(self.step, None, detailed=False)
         self._client.after_step()
 
     def _end_step(self) -> None:
@@ -345,9 +345,17 @@ class Recorder(process_hooks.Subscriber):
         summary = (measurement and measurement.summary) or Summary(StepRecord(step.number, detailed=False))
         jumps, optimizers = self.publisher.flight_recorder.take_jumps(), [o for o in self._owners() if o is not None]
         origin = self._non_finite.for_record(summary.record.detailed, optimizers, self._reducer, has_jumped=bool(jumps))
-        record = replace(summary.record, step=step.number, loss=step.loss, skipped_steps=self.skipped, **local)
-        record = replace(record, loop=self._loop.facts(step, self._turns.own))
-        summary.record = replace(record, origin=origin, jumps=jumps, stoppage=self._stoppage.current)
+        summary.record = replace(
+            summary.record,
+            step=step.number,
+            loss=step.loss,
+            skipped_steps=self.skipped,
+            loop=self._loop.facts(step, self._turns.own),
+            origin=origin,
+            jumps=jumps,
+            stoppage=self._stoppage.current,
+            **local,
+        )
         if measurement is not None:
             measurement.complete(summary, optimizers)
         record = self.publisher.publish(summary, step, is_shared=not local)

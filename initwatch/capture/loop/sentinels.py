@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from initwatch.capture.loop.optimizers import held
 from initwatch.capture.model.index import ModelIndex
 from initwatch.capture.stats.readback import Readback
-from initwatch.capture.tensors import local_values
+from initwatch.capture.tensors import is_sharded, local_values
 from initwatch.dataflow import Dataflow
 
 SMALL = 1 << 12
@@ -58,13 +58,14 @@ class Sentinels:
         holding = None if optimizer is None else set(map(id, held([optimizer])))
         smallest: dict[str | None, Tensor] = {}
         for name, info in self._model_index.modules.items():
-            own = (p for p in info.parameters() if p.grad is not None and (holding is None or id(p) in holding))
-            if usable := [p for p in own if local_values(p).numel()]:  # a rank's shard can be empty
-                smallest[name] = min(usable, key=Tensor.numel)
+            for own in info.parameters():
+                is_usable = own.grad is not None and (holding is None or id(own) in holding)
+                if is_usable and (local_values(own) if is_sharded(own) else own).numel():  # a rank's shard can be empty
+                    smallest[name] = min(smallest.get(name, own), own, key=Tensor.numel)
         has_one_above: list[bool] = []
         first, executed = [], []
         for inputs, layer in self._flow:
-            is_covered = any(has_one_above[index] for index in inputs)
+            is_covered = any(map(has_one_above.__getitem__, inputs))
             has_one_above.append(is_covered or layer in smallest)
             first += [layer] * (layer in smallest and not is_covered)
             executed += [layer] * (layer in smallest)
@@ -80,7 +81,7 @@ def are_finite(sizes: Readback | None) -> bool:
 
 
 def _peak(gradient: Tensor) -> Tensor:
-    values = gradient if type(gradient) is Tensor and not gradient.is_sparse else local_values(gradient)
+    values = local_values(gradient)
     if values.numel() > SMALL and values.dim() > 1:
         values = values.as_strided(values.shape[:1], values.stride()[:1])
-    return torch.linalg.vector_norm(values.detach(), math.inf) if values.numel() else values.new_zeros(())
+    return torch.linalg.vector_norm(values, math.inf) if values.numel() else values.new_zeros(())

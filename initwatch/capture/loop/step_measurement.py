@@ -41,7 +41,7 @@ class StepMeasurement:
     def _layers_of(self) -> dict[int, list[ModuleInfo]]:
         """By a weight's id."""
         layers: dict[int, list[ModuleInfo]] = {}
-        for info in self._model_index.selected:
+        for info in self._model_index.weighted:
             for weight in info.weights():
                 layers.setdefault(id(weight), []).append(info)
         return layers
@@ -60,7 +60,7 @@ class StepMeasurement:
 
     def read_gradients(self, scale: float = 1.0) -> None:
         with unobserved():
-            self._step.latest_squares = weight_gradients(self._reducer, self._model_index.selected, scale)
+            self._step.latest_squares = weight_gradients(self._reducer, self._model_index.weighted, scale)
 
     def before_update(self, optimizer: Optimizer | None) -> None:
         step = self._step
@@ -79,8 +79,9 @@ class StepMeasurement:
             self._without_gradients += (info.name for info, weight in own if weight.requires_grad)
 
     def after_update(self) -> None:
-        with unobserved():
-            self._updates.after()
+        if self._step.plan.detailed:
+            with unobserved():
+                self._updates.after()
 
     def summarise(self, passes: Sequence[BackwardPass]) -> Summary:
         """Call before the last optimizer's update, if there is the chance."""

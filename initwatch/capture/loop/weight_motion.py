@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from statistics import median
 from typing import NamedTuple, TypeVar
 
@@ -13,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from initwatch.capture import compat
 from initwatch.capture.model.index import ModelIndex
-from initwatch.capture.tensors import in_memory_order, is_readable, local_values
+from initwatch.capture.tensors import is_readable, local_values, spread_runs
 from initwatch.loop_facts import HandUpdate
 
 T = TypeVar("T")
@@ -36,8 +38,8 @@ class _Sample(NamedTuple):
     """A row of weights, and one of their gradients."""
 
     def by_layer(self) -> dict[str, np.ndarray]:
-        ends = np.cumsum(list(self.lengths.values()))[:-1]
-        return dict(zip(self.lengths, np.split(self.values.cpu().double().numpy(), ends, axis=1), strict=True))
+        values, ends = self.values.cpu().double().numpy(), accumulate(self.lengths.values())
+        return {name: values[:, end - n : end] for (name, n), end in zip(self.lengths.items(), ends, strict=True)}
 
 
 class WeightMotion:
@@ -68,7 +70,7 @@ class WeightMotion:
         if self._first is None or self._latest is None or self._latest is self._first:
             return (), None, False
         first, now = self._first.by_layer(), self._latest.by_layer()
-        unmoved = [name for name in now if np.array_equal(now[name][0], first[name][0])]
+        unmoved = [name for name in now if (now[name][0] == first[name][0]).all()]
         growth = [_norm(now[name][0]) / size for name in now if (size := _norm(first[name][0]))]
         with_gradient = tuple(name for name in unmoved if now[name][1].any())
         return with_gradient, median(growth) if growth else None, len(unmoved) < len(now)
@@ -89,29 +91,28 @@ class WeightMotion:
         ratios = {n: _norm(after[n][0] - own[0]) / _norm(own[0]) for n, own in before.items() if _norm(own[0])}
         return HandUpdate(ratios, change / slope, rate, keeps_gradients=np.array_equal(gradient, later_gradient))
 
-    @compat.unobserved()
     def _sample(self) -> _Sample | None:
-        layers = [info for info in self._model_index.selected if info.slots]
-        trainable = [
-            (info.name, w) for info in layers for w in info.weights()[:1] if w.requires_grad and not is_lazy(w)
-        ]
-        runs = {}
-        for name, weight in evenly(trainable, SAMPLED_LAYERS):
-            if is_readable(values := local_values(weight)):
-                gradient = weight.grad if weight.is_leaf else None
-                own = _run(values)
-                is_dense = gradient is not None and gradient.layout is torch.strided
-                runs[name] = torch.stack([own, _run(local_values(gradient)) if is_dense else torch.zeros_like(own)])  # type: ignore[arg-type]
-        if not runs:
-            return None
-        device = next(iter(runs.values())).device
-        lengths = {name: run.shape[1] for name, run in runs.items()}
-        return _Sample(lengths, torch.cat([run.to(device) for run in runs.values()], 1))
+        with compat.unobserved():
+            firsts = ((info.name, weight) for info in self._model_index.weighted for weight in info.weights()[:1])
+            trainable = [(name, weight) for name, weight in firsts if weight.requires_grad and not is_lazy(weight)]
+            weights, gradients = {}, []
+            for name, weight in evenly(trainable, SAMPLED_LAYERS):
+                if is_readable(values := local_values(weight)):
+                    weights[name], gradient = _run(values), weight.grad if weight.is_leaf else None
+                    if gradient is not None and gradient.layout is torch.strided:
+                        gradients.append(_run(local_values(gradient)))
+                    else:
+                        gradients.append(torch.zeros_like(weights[name]))
+            if not weights:
+                return None
+            runs = [*weights.values(), *gradients]
+            joined = torch.cat([run.to(runs[0].device) for run in runs])
+            return _Sample({name: run.shape[0] for name, run in weights.items()}, joined.real.reshape(2, -1))
 
 
 def _run(values: Tensor) -> Tensor:
-    return in_memory_order(values)[:: values.numel() // SAMPLED_VALUES | 1].real
+    return spread_runs(values, SAMPLED_VALUES, 1)
 
 
 def _norm(values: np.ndarray) -> float:
-    return float(np.linalg.norm(values))
+    return math.sqrt(values.dot(values))

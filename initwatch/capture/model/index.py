@@ -164,6 +164,7 @@ class ModelIndex:
             info.is_block = False
             info.is_block = likes[info.parent, type(info.module)] > 1 and not any(i.is_block for i in info.lineage())
         self.selected = [info for info in self.modules.values() if info.selected]
+        self.weighted = [info for info in self.selected if info.slots]
         self._structure = self._read_structure()
 
     def _read_structure(self) -> list[object]:
@@ -221,8 +222,12 @@ def _as_list(argument: str, patterns: Patterns) -> list[str] | None:
 
 def _look_up(slots: Iterable[Slot]) -> list[Tensor]:
     """Afresh each time: sharding and sandboxes swap the tensors, and pruning takes them away."""
-    tables = [(compat.own_parameters(holder), key) for holder, key, _ in slots]
-    return [table[key] for table, key in tables if key in table and table[key] is not None]
+    found = []
+    for holder, key, _ in slots:
+        table = compat.own_parameters(holder)
+        if key in table and (parameter := table[key]) is not None:
+            found.append(parameter)
+    return found
 
 
 def _slots(module: nn.Module, name: str) -> list[Slot]:

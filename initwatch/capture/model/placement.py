@@ -92,7 +92,7 @@ class Placement:
         """A compiled function that calls layers shows only in the graph, as one node that holds their weights."""
         compiled = filter(compat.is_compiled_node, nodes_above(output.grad_fn for output in outputs))
         held = {id(getattr(above, "variable", None)) for node in compiled for above, _ in node.next_functions}
-        unseen = (info for info in self._model_index.selected if info.name not in measured)
+        unseen = (info for info in self._model_index.weighted if info.name not in measured)
         if held and any(id(weight) in held for info in unseen for weight in info.weights()):
             self.assume_compiled()
 
@@ -162,6 +162,9 @@ def _descendants(kind: type) -> Iterator[type]:
 
 def _wrappers_elsewhere(model_index: ModelIndex) -> list[nn.Module]:
     """Users often hand us the model and call `torch.compile(model)`, which the model knows nothing about."""
+    has_process_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (compat.may_have_compiled() or has_process_group or torch.cuda.device_count() > 1):
+        return []  # no wrapper can matter, and the search takes longer the more objects the program has
     kinds = set(filter(_is_wrapper_type, _descendants(nn.Module)))
     wrappers = (o for o in gc.get_referrers(*kinds) if type(o) in kinds)  # an instance refers to its class
     return [w for w in wrappers if id(unwrap(w)) in model_index.by_module]

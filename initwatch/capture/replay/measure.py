@@ -55,7 +55,7 @@ def measure_again(
         with unobserved():
             summary = summarise(record, model_index, reducer, [backward])
             if not in_training:
-                summary.take_weight_gradients(model_index, weight_gradients(reducer, model_index.selected))
+                summary.take_weight_gradients(model_index, weight_gradients(reducer, model_index.weighted))
             add_dataflow(summary, model_index, backward)
         summary.reached = reached
         tracker.forget()

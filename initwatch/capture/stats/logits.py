@@ -60,7 +60,8 @@ class LogitSample:
             return lambda: None
         directions, gradient = (F.normalize(rows[0], eps=TINY) for rows in (self._logits, self._gradients))
         along, size = (directions * gradient).sum(1).abs().sum(), gradient.norm(dim=1).sum()
-        is_square, spread = map(reducer.number, (along < RIGHT_ANGLE * size, directions.var(0).sum().sqrt()))
+        is_square = reducer.number(along < RIGHT_ANGLE * size)
+        spread = reducer.number(directions.var(0).sum().sqrt()) if callable(is_square) or is_square else None
         return lambda: read(spread) if read(is_square) else None
 
     def _rows(self, tensor: Tensor, axis: int) -> Tensor:

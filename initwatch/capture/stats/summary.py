@@ -52,12 +52,14 @@ class Summary:
         `autograd.grad` stores none in `.grad`, so only a layer's output then shows that a gradient has reached it.
         """
         if not self.layer_sums:
-            trained = (info for info in model_index.selected if any(id(w) in by_id for w in info.weights()))
+            trained = (info for info in model_index.weighted if any(id(w) in by_id for w in info.weights()))
             self.layer_sums = {info.name: LayerSums(type(info.module).__name__) for info in trained}
         without_gradient = []
         for name, sums in self.layer_sums.items():
-            weights = model_index.modules[name].weights()
-            numbers = [by_id[id(weight)] for weight in weights if id(weight) in by_id]
+            if not (info := model_index.modules[name]).slots:
+                continue
+            weights = info.weights()
+            numbers = [by_id[key] for key in map(id, weights) if key in by_id]
             sums.weight_gradient_squares = read_sum(numbers) if numbers else None
             if numbers and is_sharded(weights[0]):
                 self.sharded, self.replicas = True, replicas(weights[0])
@@ -65,7 +67,8 @@ class Summary:
             elif not numbers and any(w.requires_grad and not compat.accumulation_hooks(w) for w in weights):
                 without_gradient += [name] * (are_stored or sums.gradient_squares is None)
         self.gradient_squares = read_sum(by_id.values()) if by_id else None
-        self.record = replace(self.record, without_gradient=tuple(without_gradient))
+        if without_gradient or self.record.without_gradient:
+            self.record = replace(self.record, without_gradient=tuple(without_gradient))
 
     def add_layers(self, other: Summary) -> None:
         """Of a later pass, or of another rank."""
