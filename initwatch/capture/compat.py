@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
@@ -239,12 +239,15 @@ def send_to_launching_process(trainer: Any, value: object) -> None:
         launcher.get_extra_results = lambda trainer: {**results(trainer), f"initwatch/{id(value)}": value}
 
 
-def without_dispatch_modes() -> AbstractContextManager[Any]:
+def without_modes() -> AbstractContextManager[Any]:
     """Quick, but for plain tensors only: it also turns off what makes a DTensor work."""
-    return torch._C._DisableTorchDispatch() if torch._C._len_torch_dispatch_stack() else _NOTHING
+    return _without_either_kind() if torch._C._len_torch_dispatch_stack() else without_function_modes()
 
 
-_NOTHING = nullcontext()
+@contextmanager
+def _without_either_kind() -> Iterator[None]:
+    with without_function_modes(), torch._C._DisableTorchDispatch():
+        yield
 
 
 class unobserved:
@@ -257,17 +260,19 @@ class unobserved:
 
     def __enter__(self) -> None:
         has_modes = torch._C._len_torch_dispatch_stack()
-        self._dispatch_modes_off = torch.utils._python_dispatch._disable_current_modes() if has_modes else _NOTHING
+        self._dispatch_modes_off = torch.utils._python_dispatch._disable_current_modes() if has_modes else None
         self._function_modes_off, self._had_gradients = without_function_modes(), torch.is_grad_enabled()
         set_gradients = torch._C._set_grad_enabled  # looked up while a missing name leaves nothing to undo
-        self._dispatch_modes_off.__enter__()
+        if self._dispatch_modes_off is not None:
+            self._dispatch_modes_off.__enter__()
         self._function_modes_off.__enter__()
         set_gradients(False)
 
     def __exit__(self, *error: Any) -> None:
         torch._C._set_grad_enabled(self._had_gradients)
         self._function_modes_off.__exit__(None, None, None)
-        self._dispatch_modes_off.__exit__(None, None, None)
+        if self._dispatch_modes_off is not None:
+            self._dispatch_modes_off.__exit__(None, None, None)
 
 
 def creation_order(node: Any) -> int:

@@ -3,6 +3,8 @@
 import copy
 import inspect
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -111,7 +113,8 @@ def test_wrapped_attributes(wrap, process_group):
     ("mode", "without"),
     [
         (SeesFunctions, private.without_function_modes),
-        (SeesOperations, private.without_dispatch_modes),
+        (SeesFunctions, private.without_modes),
+        (SeesOperations, private.without_modes),
         (SeesFunctions, private.unobserved),
         (SeesOperations, private.unobserved),
     ],
@@ -343,6 +346,19 @@ def test_loss_scale_and_accumulation_hooks():
     scaler.scale(weight)
     weight.register_post_accumulate_grad_hook(print)
     assert private.loss_scale(scaler) == 8 and list(private.accumulation_hooks(weight).values()) == [print]
+
+
+def test_it_is_known_whether_anything_was_compiled():
+    script = """
+import torch
+from initwatch.capture.compat import may_have_compiled
+model = torch.nn.Linear(2, 2)
+torch.optim.AdamW(model.parameters()).step()
+before = may_have_compiled()
+torch.compile(model, backend=lambda graph, _: graph)
+print(before, may_have_compiled())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "True"]
 
 
 def test_a_name_that_torch_has_dropped_raises_only_when_it_is_used():

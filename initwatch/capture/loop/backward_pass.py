@@ -25,7 +25,7 @@ class BackwardPass:
     loss: Loss | None = None
     tracer: Tracer | None = None
     replayed: Summary | None = None
-    is_scaled = False
+    is_scaled = keeps_graph = False
     is_reached = False
     """Some gradient has come into the model."""
     left_gradients = False
@@ -75,5 +75,6 @@ class GradientSink:
         """Add the gradient's sum of squares, unscaled, to the receiver's."""
         backward = self.arrive(call)
         if backward is not None and is_readable(gradient):
-            with compat.without_function_modes(), compat.without_dispatch_modes():
-                receiver.gradients += (scaled(self._reducer.squares(gradient), backward.scale**-2),)
+            with compat.without_modes():
+                squares = self._reducer.squares(gradient)
+            receiver.gradients += (squares if backward.scale == 1 else scaled(squares, backward.scale**-2),)

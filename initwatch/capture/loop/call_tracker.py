@@ -268,7 +268,7 @@ class CallTracker:
 
     def _read(self, call: Call, info: ModuleInfo, args: Any, output: Any) -> None:
         if output is not RAISED and self._guard.is_open:
-            with compat.without_function_modes(), compat.without_dispatch_modes():
+            with compat.without_modes():
                 reading = take_reading(self._reducer, self._guard, info, output, args, self._thread.listen, self._plan)
             call.readings.append(reading)  # type: ignore[union-attr]
 

@@ -65,7 +65,7 @@ class Loss:
     def of(cls, roots: Sequence[Tensor], scale: Tensor | None, *, detailed: bool, is_suspect: bool) -> Loss | None:
         if not roots or not all(root.numel() == 1 and is_readable(root) and not root.is_complex() for root in roots):
             return None
-        with compat.without_function_modes(), compat.without_dispatch_modes():
+        with compat.without_modes():
             return cls(roots, scale, detailed=detailed, is_suspect=is_suspect)
 
     @property

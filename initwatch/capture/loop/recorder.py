@@ -181,7 +181,8 @@ class Recorder(process_hooks.Subscriber):
             scale, is_suspect = backward.scale(), plan.recorded or self._non_finite.origin is not None
             loss = Loss.of(backward.roots, scale, detailed=plan.detailed, is_suspect=is_suspect)
             made = BackwardPass(float(scale) if scale is not None and plan.recorded else 1.0)
-            made.loss, made.accumulates, made.is_scaled = loss, backward.accumulates, scale is not None
+            made.loss, made.is_scaled = loss, scale is not None
+            made.accumulates, made.keeps_graph = backward.accumulates, backward.keeps_graph
         self._tracker.backward_starts(made)
 
     def backward_ends(self, backward: Backward) -> None:
@@ -190,7 +191,7 @@ class Recorder(process_hooks.Subscriber):
             return
         self.phase = Phase.BACKWARD
         if step.plan.recorded:
-            self._measuring().after_backward(made, keeps_graph=backward.keeps_graph)
+            self._measuring().after_backward(made)
         is_finite = self._read_sentinels(made)
         step.add(made, is_finite=is_finite)
         if self._loop.backward_ends(step, made):
@@ -297,7 +298,7 @@ class Recorder(process_hooks.Subscriber):
         elif is_start:
             self._tracker.backward_starts(BackwardPass())
             if made := self._tracker.backward_ends(insist=True):
-                self._measuring().after_backward(made, keeps_graph=False)
+                self._measuring().after_backward(made)
                 self._measuring().summarise([made])
 
     def _skip(self) -> None:

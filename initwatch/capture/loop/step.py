@@ -68,23 +68,31 @@ class Step:
 
     def add(self, backward: BackwardPass, *, is_finite: bool) -> None:
         if self.plan.detailed:
-            self._condense(backward)
-        self.pending.append(backward)
-        self.passes_made += 1
-        value = 0.0 if backward.loss is None else backward.loss.value
+            self._peaks = self._peaks if self.pending else {}
+            pool_peaks(self._peaks, (reading for call in backward.calls for reading in call.readings))
+        value, was_worst = 0.0 if backward.loss is None else backward.loss.value, self.worst_loss
         badness = value if is_finite and math.isfinite(value) else math.inf
         if badness > self._worst:
             # Copies keep their inputs when the calls themselves must give them up.
             self._worst, self.worst_loss, self.worst_batch = badness, backward.loss, self.batch
             self.worst_calls = [call.duplicate() for call in backward.calls_in_order()]
+        if self.pending:
+            self._condense(self.pending[-1], backward, was_worst)
+        self.pending.append(backward)
+        self.passes_made += 1
 
-    def _condense(self, backward: BackwardPass) -> None:
-        """Keep no more tensors for many passes than for a few. Only the first two outputs and the last are judged."""
-        if not self.pending:
-            self._peaks = {}
-        pool_peaks(self._peaks, (reading for call in backward.calls for reading in call.readings))
-        for call in self.pending[-1].calls.keys() - backward.calls.keys() if len(self.pending) > 2 else ():
-            call.logits = None
+    def _condense(self, previous: BackwardPass, latest: BackwardPass, was_worst: Loss | None) -> None:
+        """Keep no more tensors for many passes than for a few.
+
+        The inputs and targets of the worst pass and of the last are judged, and the first two outputs and the last.
+        """
+        for call in previous.calls.keys() - latest.calls.keys():
+            call.logits = call.logits if len(self.pending) <= 2 else None
+            if not (previous.keeps_graph or self.plan.replayed):
+                call.drop_inputs()
+        for loss in (previous.loss, was_worst) if latest.loss is not None else ():
+            if loss is not None and loss is not self.worst_loss and loss not in self.losses[-1:]:
+                loss.targets = None
 
     def drop_pending(self) -> None:
         """Their gradients were cleared before any optimizer used them."""

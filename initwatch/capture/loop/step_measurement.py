@@ -46,7 +46,7 @@ class StepMeasurement:
                 layers.setdefault(id(weight), []).append(info)
         return layers
 
-    def after_backward(self, backward: BackwardPass, *, keeps_graph: bool) -> None:
+    def after_backward(self, backward: BackwardPass) -> None:
         """The weights' gradients are read now, before any clipping."""
         if backward.accumulates:
             self.read_gradients(backward.scale)
@@ -54,7 +54,7 @@ class StepMeasurement:
             plan = replace(self._step.plan, traced=self._step.plan.traced and self._traced is None)
             backward.replayed = self._measure_again(backward.calls_in_order(), plan, backward.scale)
             for call in backward.calls:
-                call.output_gradients, call.snapshot = ({}, call.snapshot) if keeps_graph else (None, None)
+                call.output_gradients, call.snapshot = ({}, call.snapshot) if backward.keeps_graph else (None, None)
         if self._traced is None and (backward.tracer or backward.replayed):
             self._traced = backward
 

@@ -219,12 +219,12 @@ class StatReducer:
         return _settled(fetch, flat)
 
     def _rescaled(self, values: Tensor, *, centred: bool) -> tuple[Number, Number]:
-        """The mean, and the sum of squares: if `centred`, of the distances from the mean along the first axis."""
+        """A vector's mean, and the sum of squares: if `centred`, of the distances from the first axis's mean."""
         if readback.is_on_host(values) and values.element_size() <= 4:  # float64 has room for any of its squares
             wide = values.double()
             means = wide.mean(0) if centred else None
-            flat = (wide if means is None else wide.sub_(means)).ravel()
-            return 0.0 if means is None else means.mean().item(), flat.dot(flat).item()
+            flat = (wide if means is None else wide.sub_(means)).flatten()
+            return 0.0 if means is None or means.dim() else means.item(), flat.dot(flat).item()
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         # Subtracting a close number is exact, so a mean that dwarfs the spread costs no digits.
         first = values[:1] if centred else values.new_zeros(())

@@ -233,8 +233,8 @@ def test_a_watcher_keeps_no_model_alive(steps, is_closed):
     assert alive() is None and watcher.closed and watcher.steps_seen == steps
 
 
-@pytest.mark.parametrize("has_backward", [True, False])
-def test_a_step_holds_a_bounded_amount_of_inputs(has_backward):
+@pytest.mark.parametrize(("has_backward", "megabytes"), [(True, 8), (False, 44)])
+def test_a_step_holds_a_bounded_amount_of_inputs(has_backward, megabytes):
     model, inputs, outputs = nn.Sequential(nn.AdaptiveAvgPool1d(16), mlp(2)), [], []
     with initwatch.watch(model, sgd(model)):
         for _ in range(24):
@@ -243,7 +243,20 @@ def test_a_step_holds_a_bounded_amount_of_inputs(has_backward):
             outputs.append(model(x).sum())
             if has_backward:
                 outputs.pop().backward()
-        assert sum(kept() is not None for kept in inputs) * 4 <= 44  # MB
+        assert sum(kept() is not None for kept in inputs) * 4 <= megabytes
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_step_holds_only_the_targets_of_its_worst_and_its_last_batch(direction):
+    model, targets = nn.Linear(4, 4), []
+    with initwatch.watch(model, sgd(model)):
+        for size in range(10, 30)[::direction]:
+            y = torch.full((8, 4), float(size))
+            targets.append(weakref.ref(y))
+            nn.functional.mse_loss(model(torch.randn(8, 4)), y).backward()
+        assert [index for index, kept in enumerate(targets) if kept() is not None] == (
+            [19] if direction > 0 else [0, 19]
+        )
 
 
 def test_a_very_long_graph_is_freed_and_an_open_watcher_closes_at_exit():
