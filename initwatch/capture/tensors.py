@@ -98,7 +98,8 @@ def spread_runs(values: Tensor, size: int, length: int) -> Tensor:
 
 def has_non_finite(tensor: Tensor) -> bool:
     values = local_values(tensor) if tensor.is_floating_point() else tensor
-    return is_readable(values) and not bool(values.isfinite().all())
+    # The sum is many times quicker than a test of each value, and makes no mask of the tensor's size.
+    return is_readable(values) and not bool(total(values).isfinite()) and not bool(values.isfinite().all())
 
 
 def largest_finite(tensor: Tensor) -> float:
