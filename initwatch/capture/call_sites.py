@@ -1,4 +1,4 @@
-"""Remembers the lines from which gradients are clipped and schedulers are stepped, which no hook tells of."""
+"""Notes calls that no hook tells of, such as the lines from which gradients are clipped and schedulers are stepped."""
 
 from __future__ import annotations
 
@@ -25,6 +25,9 @@ def patches() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
         yield kind, "step", _noting(_note_scheduler, kind.step)
     for owner, name in ((utils.clip_grad, compat.CLIP_BY_NORM), (utils, "clip_grad_value_")):
         yield owner, name, _noting(_note_clipping, getattr(owner, name))
+    if not compat.SHOWS_UNPACK_HOOKS:
+        block = torch.autograd.graph.saved_tensors_hooks
+        yield block, "__exit__", _noting(compat.note_end_of_saved_tensor_hooks, block.__exit__)
 
 
 def _noting(note: Callable[[Any], None], function: Callable[..., Any]) -> Callable[..., Any]:

@@ -92,16 +92,30 @@ def sequence_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def saved(node: Any, name: str) -> Any:
-    """What an autograd node has kept under `name`; None if nothing, or if reading it might run a checkpoint again.
+SHOWS_UNPACK_HOOKS = hasattr(_private("torch._C", "_autograd.SavedTensor"), "unpack_hook")
+"""From torch 2.8 on."""
+_hooked_until = 0
+"""Nodes from this sequence number on were made after the last `saved_tensors_hooks` block had ended."""
 
-    Older versions of torch do not tell whether it might, so no tensor is read there.
+
+def note_end_of_saved_tensor_hooks(_: object) -> None:
+    global _hooked_until
+    _hooked_until = max(_hooked_until, next_sequence_number())
+
+
+def saved(node: Any, name: str) -> Any:
+    """What an autograd node has kept under `name`; None if nothing, or if reading it might run a user's hook.
+
+    A checkpoint's hook would run its part again, and one that offloads may give each tensor back only once.
     """
     try:
         kept = getattr(node, f"_raw_saved_{name}", None)
-        is_plain = kept is None or getattr(kept, "unpack_hook", True) is None
-        return getattr(node, f"_saved_{name}", None) if is_plain else None
-    except RuntimeError:  # freed, or changed in place since, which the user's own backward pass will say
+        if kept is None or SHOWS_UNPACK_HOOKS:
+            is_plain = kept is None or getattr(kept, "unpack_hook", True) is None
+            return getattr(node, f"_saved_{name}", None) if is_plain else None
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # it raises inside a block that is still open
+            return getattr(node, f"_saved_{name}") if sequence_number(node) >= _hooked_until else None
+    except RuntimeError:  # also if it was freed, or changed in place, which the user's own backward pass will say
         return None
 
 

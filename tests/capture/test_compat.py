@@ -328,17 +328,25 @@ def test_sequence_numbers():
     assert private.sequence_number((torch.ones((), requires_grad=True) * 2).grad_fn) == expected
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="it does not tell what is checkpointed")
-def test_saved_never_runs_a_checkpoint_again():
-    runs, x, targets = [], torch.ones(2, requires_grad=True), torch.zeros(2)
+@pytest.mark.parametrize("is_shown", sorted({private.SHOWS_UNPACK_HOOKS, False}))
+def test_saved_never_runs_a_checkpoint_or_another_hook(is_shown, monkeypatch):
+    monkeypatch.setattr(private, "SHOWS_UNPACK_HOOKS", is_shown)
+    runs, unpacked, x, targets = [], [], torch.ones(2, requires_grad=True), torch.zeros(2)
 
     def loss(x):
         runs.append(x)
         return nn.functional.mse_loss(x, targets)
 
-    assert private.saved(loss(x).grad_fn, "target").equal(targets)
-    assert private.saved(checkpoint(loss, x, use_reentrant=False).grad_fn, "target") is None
-    assert len(runs) == 2
+    with initwatch.watch(_model := nn.Linear(2, 2)):
+        assert private.saved(checkpoint(loss, x, use_reentrant=False).grad_fn, "target") is None
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda kept: unpacked.append(kept) or kept):
+            offloaded = loss(x)
+            assert private.saved(offloaded.grad_fn, "target") is None
+        assert private.saved(offloaded.grad_fn, "target") is None
+        assert private.saved(loss(x).grad_fn, "target").equal(targets)
+        assert (len(runs), unpacked) == (3, [])
+        offloaded.backward()
+    assert unpacked
 
 
 def test_loss_scale_and_accumulation_hooks():

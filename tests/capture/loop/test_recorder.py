@@ -233,7 +233,7 @@ def test_a_watcher_keeps_no_model_alive(steps, is_closed):
     assert alive() is None and watcher.closed and watcher.steps_seen == steps
 
 
-@pytest.mark.parametrize(("has_backward", "megabytes"), [(True, 8), (False, 44)])
+@pytest.mark.parametrize(("has_backward", "megabytes"), [(True, 12), (False, 44)])
 def test_a_step_holds_a_bounded_amount_of_inputs(has_backward, megabytes):
     model, inputs, outputs = nn.Sequential(nn.AdaptiveAvgPool1d(16), mlp(2)), [], []
     with initwatch.watch(model, sgd(model)):
