@@ -30,7 +30,7 @@ from initwatch.records import StepPoint, StepRecord
 from initwatch.report import Report
 from initwatch.rules.engine import Engine
 from initwatch.rules.options import RulesOption, as_rules
-from initwatch.wording import printable
+from initwatch.wording import counted, printable
 
 open_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
@@ -273,5 +273,5 @@ watch = Watcher
 
 def _all_clear(record: StepRecord, *, is_fresh: bool) -> str:
     checked = "the start is sound" if is_fresh else "resumed, so the weights are not judged as an initialisation"
-    replayed = ", from an eager replay" * record.replayed
-    return f"step {record.step}: {checked}. Checked activations and gradients of {len(record.layers)} layers{replayed}."
+    layers, replayed = counted(len(record.layers), "layer"), ", from an eager replay" * record.replayed
+    return f"step {record.step}: {checked}. Checked activations and gradients of {layers}{replayed}."
