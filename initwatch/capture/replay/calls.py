@@ -41,7 +41,7 @@ class Call:
         """None once the inputs have been let go."""
         self.args = tuple([a.detach().requires_grad_() if isinstance(a, Tensor) and a.grad_fn else a for a in args])
         self.kwargs, self.order = kwargs, order
-        self.random_state = RandomState(devices)
+        self.random_state: RandomState | None = RandomState(devices)
         self.device_type = devices[0].type if devices else "cpu"
         enabled = torch.is_autocast_enabled(self.device_type)
         self.autocast = torch.get_autocast_dtype(self.device_type) if enabled else None
@@ -58,7 +58,7 @@ class Call:
     def drop_inputs(self) -> None:
         """With them goes all that leads to the model, which a graph that outlives its step would keep alive."""
         self.function, self.args, self.kwargs = None, (), {}
-        self.snapshot = self.output_gradients = None
+        self.snapshot = self.output_gradients = self.random_state = None
 
 
 def differentiable(output: Any) -> list[Tensor]:

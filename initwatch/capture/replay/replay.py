@@ -48,6 +48,7 @@ class Replay:
                 self._add_taps(self.sandbox.load(call.snapshot))
         args, kwargs = Snapshot((args, kwargs)).value
         args = tuple(a.clone() if isinstance(a, Tensor) and a.requires_grad else a for a in args)  # free to change
+        assert call.random_state is not None  # it goes with the inputs
         call.random_state.restore()
         with nullcontext() if call.autocast is None else torch.autocast(call.device_type, call.autocast):
             yield function, args, kwargs
