@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle, pairwise
@@ -139,9 +140,10 @@ class Training:
 
     def loss(self, batch: Batch) -> Tensor:
         inputs, labels = batch
-        if self.workload.takes_labels:
-            return self.model(inputs, labels=labels).loss
-        return F.cross_entropy(self.model(inputs), labels)
+        with torch.autocast("cuda", torch.bfloat16) if inputs.is_cuda else nullcontext():
+            if self.workload.takes_labels:
+                return self.model(inputs, labels=labels).loss
+            return F.cross_entropy(self.model(inputs), labels)
 
     def step(self, after_backward: Callable[[], object] | None = None) -> None:
         self.optimizer.zero_grad()
