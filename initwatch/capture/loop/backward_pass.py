@@ -76,5 +76,4 @@ class GradientSink:
         backward = self.arrive(call)
         if backward is not None and is_readable(gradient):
             with compat.without_modes():
-                squares = self._reducer.squares(gradient)
-            receiver.gradients += (squares if backward.scale == 1 else scaled(squares, backward.scale**-2),)
+                receiver.gradients += (scaled(self._reducer.squares(gradient), backward.scale**-2),)

@@ -20,7 +20,7 @@ class StoppageWatch:
 
     def __init__(self) -> None:
         self.is_non_finite = False
-        """Of the stoppage that was last returned."""
+        """Of the stoppage that was last found."""
         self._calls = self._passes = self._non_finite = self._like_training = 0
         self._most_calls = self._most_passes = self._calls_in_steps = 0
         self._shapes: list[Any] | None = None
@@ -35,27 +35,27 @@ class StoppageWatch:
         self._calls = self._passes = self._non_finite = self._like_training = 0
         self.current = None
 
-    def after_call(self, call: Call, output: Any) -> Stoppage | None:
-        """For a call in training mode, with gradients."""
+    def after_call(self, call: Call, output: Any) -> bool:
+        """For a call in training mode, with gradients. Says whether a stoppage has just been found."""
         self._calls += 1
         if self._calls <= self._most_calls or self.current:
-            return None
+            return False
         main = main_tensor(output)
         self._non_finite += main is not None and has_non_finite(main) and not bool(main.isneginf().any())
         self._like_training += [tensor.shape[:1] for tensor in call.inputs()] == self._shapes
         patience = max(min(self._calls_in_steps, MOST_CALLS), FEWEST_CALLS, BEYOND_USUAL * self._most_calls)
         return self._stoppage(self._like_training >= patience)
 
-    def after_backward(self, *, is_finite: bool, was_dropped: bool) -> Stoppage | None:
-        """`was_dropped`: earlier passes were cleared without being used."""
+    def after_backward(self, *, is_finite: bool, was_dropped: bool) -> bool:
+        """The same for a backward pass. `was_dropped`: earlier passes were cleared without being used."""
         self._passes += 1
         self._non_finite += not is_finite
         is_long = self._passes >= max(FEWEST_CALLS, BEYOND_USUAL * self._most_passes)
         return self._stoppage(is_long and was_dropped and self._most_passes > 0)
 
-    def _stoppage(self, is_long: bool) -> Stoppage | None:
+    def _stoppage(self, is_long: bool) -> bool:
         self.is_non_finite = self._non_finite >= max(SKIPS_REPORTED_AT, self._calls / 2)
         if self.current or not (is_long or self.is_non_finite):
-            return None
+            return False
         self.current = Stoppage(self._calls, self._passes)
-        return self.current
+        return True
