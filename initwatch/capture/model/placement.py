@@ -163,7 +163,9 @@ def _descendants(kind: type) -> Iterator[type]:
 def _wrappers_elsewhere(model_index: ModelIndex) -> list[nn.Module]:
     """Users often hand us the model and call `torch.compile(model)`, which the model knows nothing about."""
     has_process_group = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if not (compat.may_have_compiled() or has_process_group or torch.cuda.device_count() > 1):
+    # DataParallel starts CUDA. Before that, counting the devices can start the driver, which breaks a later fork.
+    has_several_gpus = torch.cuda.is_initialized() and torch.cuda.device_count() > 1
+    if not (compat.may_have_compiled() or has_process_group or has_several_gpus):
         return []  # no wrapper can matter, and the search takes longer the more objects the program has
     kinds = set(filter(_is_wrapper_type, _descendants(nn.Module)))
     wrappers = (o for o in gc.get_referrers(*kinds) if type(o) in kinds)  # an instance refers to its class
